@@ -29,7 +29,7 @@ CASES = {
 CONCLUDE = """
 import sys
 from pathlib import Path
-from probe_runner import job
+from probe_runner.job import lifecycle as job
 job.conclude(Path(sys.argv[1]), job.Ending())
 """
 

@@ -2,9 +2,9 @@
 
 from probe_runner.api import Probe, probe, step
 from probe_runner.errors import ProbeAbort, ProbeError, UsageError
-from probe_runner.findings import Finding
-from probe_runner.stats import summarize
+from probe_runner.results.findings import Finding
 from probe_runner.store.run import Run, load_run
+from probe_runner.tensors import summarize
 
 __all__ = [
     "Finding",

@@ -7,13 +7,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from probe_runner import job as jobs
 from probe_runner.errors import ProbeAbort, ProbeError, StopRun, UsageError
+from probe_runner.job import lifecycle as jobs
+from probe_runner.store.folders import unwritable
 from probe_runner.store.run import Run
-from probe_runner.store.versions import unwritable
 
 if TYPE_CHECKING:
-    from probe_runner.observation import Observation
+    from probe_runner.job.observation import Observation
 
 _COMMAND_LINE_ONLY = ("entrypoint", "args", "nproc")
 
@@ -30,7 +30,7 @@ class Probe:
     def start(self) -> "Probe":
         if self._job is None:
             return self
-        from probe_runner.observation import Observation, current
+        from probe_runner.job.observation import Observation, current
 
         if current() is not None:
             raise UsageError("A probe is already running in this process. Stop that one first.")
@@ -107,6 +107,6 @@ def probe(
 def step() -> None:
     """End the current step under `step_on=manual`. Otherwise, and with no probe, do nothing."""
     # Looked up, not imported: with no probe running, there is no reason to load torch.
-    module = sys.modules.get("probe_runner.observation")
+    module = sys.modules.get("probe_runner.job.observation")
     if module is not None and (observation := module.current()) is not None:
         observation.manual_step()

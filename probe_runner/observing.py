@@ -1,13 +1,13 @@
 """What a plugin may import to watch a run and read its tensors. Importing it loads torch."""
 
 from probe_runner.capture.events import Call, Update
-from probe_runner.capture.reading import readable, unobserved, write_count
-from probe_runner.capture.rerunning import Guard, isolated
 from probe_runner.capture.sites import Site
-from probe_runner.session import Session
-from probe_runner.stats import summarize
-from probe_runner.stats.summarizing import begin_summary, finish_summaries
-from probe_runner.stats.summary import Summary
+from probe_runner.job.session import Session
+from probe_runner.replay.isolation import Guard, isolated
+from probe_runner.tensors import summarize
+from probe_runner.tensors.access import readable, unobserved, write_count
+from probe_runner.tensors.summarizing import begin_summary, finish_summaries
+from probe_runner.tensors.summary import Summary
 
 __all__ = [
     "Call",

@@ -9,15 +9,15 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data._utils import worker
 
-from probe_runner.capture.api_calls import ApiSource
-from probe_runner.capture.backward import BackwardSource
-from probe_runner.capture.calls import CallRunner
-from probe_runner.capture.census import live_instances
-from probe_runner.capture.compiled import install_compile_policy
-from probe_runner.capture.kernels import KernelSource
-from probe_runner.capture.modules import ModuleSource
-from probe_runner.capture.optimizers import OptimizerSource
-from probe_runner.capture.patching import wrap
+from probe_runner.capture.module_owners import live_instances
+from probe_runner.capture.patches import wrap
+from probe_runner.capture.sources.backward import BackwardSource
+from probe_runner.capture.sources.calls import CallRunner
+from probe_runner.capture.sources.compiled import install_compile_policy
+from probe_runner.capture.sources.functions import ApiSource
+from probe_runner.capture.sources.kernels import KernelSource
+from probe_runner.capture.sources.modules import ModuleSource
+from probe_runner.capture.sources.optimizers import OptimizerSource
 from probe_runner.capture.tracker import Tracker
 
 
@@ -25,10 +25,10 @@ def install_capture(tracker: Tracker, undo: ExitStack, existing_objects: bool) -
     """Closing `undo` removes everything again."""
     runner = CallRunner(tracker)
     earlier = live_instances(Module, Optimizer) if existing_objects else []
-    tracker.paths.census.install(undo)
+    tracker.paths.owners.install(undo)
     for each in earlier:
         if isinstance(each, Module):
-            tracker.paths.census.add(each)
+            tracker.paths.owners.add(each)
     optimizers = OptimizerSource(tracker, [each for each in earlier if isinstance(each, Optimizer)])
     optimizers.install(undo)
     ModuleSource(tracker, runner, optimizers).install(undo)

@@ -7,16 +7,16 @@ from typing import Any, Protocol
 
 import torch
 
-from probe_runner.capture.clock import Clock
+from probe_runner.capture.autograd_nodes import NodeOwners
 from probe_runner.capture.events import Call, Handlers
+from probe_runner.capture.filters import Selection
 from probe_runner.capture.modes import Modes
-from probe_runner.capture.nodes import NodeOwners
-from probe_runner.capture.paths import ModulePaths
-from probe_runner.capture.selection import Selection
+from probe_runner.capture.module_paths import ModulePaths
+from probe_runner.capture.ranks import World
 from probe_runner.capture.sites import SiteFinder
-from probe_runner.capture.world import World
-from probe_runner.config import Settings
-from probe_runner.patterns import Ranges
+from probe_runner.capture.steps import Clock
+from probe_runner.config.patterns import Ranges
+from probe_runner.config.settings import Settings
 
 _KINDS = {"L0": ("module",), "L1": ("api",), "L2": ("kernel",), "mix": ("module", "api")}
 

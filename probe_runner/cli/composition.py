@@ -22,7 +22,6 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from probe_runner import config
 from probe_runner.cli import spelling
 from probe_runner.cli.arguments import Arguments
 from probe_runner.cli.request import Request, checked_values, common_defaults, make_request
@@ -34,6 +33,7 @@ from probe_runner.cli.sources import (
     TaskSource,
     bundled_folder,
 )
+from probe_runner.config import schema
 from probe_runner.errors import UsageError
 
 MAX_RESOLVE_SECONDS = 1
@@ -75,7 +75,7 @@ class Composer:
         hydra = OmegaConf.to_yaml({"hydra": OmegaConf.to_container(self.config.hydra)})
         if part == "hydra":
             return hydra
-        job = OmegaConf.to_yaml(config.escaped(checked_values(self._values(self.config))))
+        job = OmegaConf.to_yaml(schema.escaped(checked_values(self._values(self.config))))
         return job if part == "job" else hydra + job
 
     @contextlib.contextmanager
@@ -128,8 +128,8 @@ class Composer:
         options = set(self.loader.get_group_options(group)) - {_LAYERED, "common_keys", PRIMARY}
         known = sorted(option for option in options if not option.startswith("_"))
         if not group:
-            return f"There is no config {name!r} in --config-dir. {config.suggestion(name, known)}"
-        return f"{group}: {name!r} is not known. {config.suggestion(name, known)}"
+            return f"There is no config {name!r} in --config-dir. {schema.suggestion(name, known)}"
+        return f"{group}: {name!r} is not known. {schema.suggestion(name, known)}"
 
 
 def _preset_location(given: Arguments) -> tuple[Path | None, str | None]:

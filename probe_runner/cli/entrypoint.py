@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from probe_runner.config import Settings
+from probe_runner.config.settings import Settings
 from probe_runner.errors import UsageError
 
 _CALLER = str(Path(__file__).with_name("call.py"))

@@ -3,12 +3,12 @@
 import contextlib
 from pathlib import Path
 
-from probe_runner import job as jobs
 from probe_runner.errors import UsageError
-from probe_runner.findings import Finding
+from probe_runner.job import lifecycle as jobs
+from probe_runner.job.hooks import Analysis
+from probe_runner.results.findings import Finding
 from probe_runner.store import files
 from probe_runner.store.run import Run, load_run
-from probe_runner.tasks import Analysis
 
 _NO_ENDING = jobs.Ending(
     "interrupted",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from probe_runner.cli.entrypoint import starts_ranks
 from probe_runner.cli.request import Request
-from probe_runner.findings import to_json
+from probe_runner.results.findings import to_json
 
 # accelerate's names for torchrun's flags.
 _ALIASES = {

@@ -4,12 +4,12 @@ import shlex
 import signal
 from pathlib import Path
 
-from probe_runner import job as jobs
 from probe_runner.cli.output import say
 from probe_runner.cli.signals import Signals
 from probe_runner.errors import ExitCode
+from probe_runner.job import lifecycle as jobs
+from probe_runner.job.hooks import Analysis, load_plugin
 from probe_runner.store.run import Run
-from probe_runner.tasks import Analysis, load_plugin
 
 
 def report(folder: Path, ending: jobs.Ending, signals: Signals) -> int:

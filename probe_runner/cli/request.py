@@ -7,14 +7,14 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
-from probe_runner import config
-from probe_runner import job as jobs
 from probe_runner.cli.entrypoint import build_command
 from probe_runner.cli.spelling import read_back
-from probe_runner.config import Settings
+from probe_runner.config import schema
+from probe_runner.config.settings import Settings
 from probe_runner.errors import UsageError
-from probe_runner.store import versions
-from probe_runner.tasks import load_plugin
+from probe_runner.job import lifecycle as jobs
+from probe_runner.job.hooks import load_plugin
+from probe_runner.store import folders
 
 
 @dataclass
@@ -25,7 +25,7 @@ class LaunchKeys:
     run_id: str | None = None
 
     def __post_init__(self) -> None:
-        self.demo = config.one_of("demo", self.demo, ("faulty", "healthy"))
+        self.demo = schema.one_of("demo", self.demo, ("faulty", "healthy"))
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Request:
 
 
 def common_defaults() -> dict[str, Any]:
-    return {**config.defaults(Settings), **config.defaults(LaunchKeys)}
+    return {**schema.defaults(Settings), **schema.defaults(LaunchKeys)}
 
 
 def make_request(values: dict[str, Any], literal: Sequence[str]) -> Request:
@@ -68,10 +68,10 @@ def make_request(values: dict[str, Any], literal: Sequence[str]) -> Request:
 def checked_values(values: dict[str, Any]) -> dict[str, Any]:
     """The values as a job would store them, or as they are while a required option is unset."""
     task, settings, options, keys = _split(values)
-    common = config.build(Settings, settings)
+    common = schema.build(Settings, settings)
     checked = values["task"]
     if "???" not in checked.values():
-        checked = vars(config.build(load_plugin(task).task.options, options, "task."))
+        checked = vars(schema.build(load_plugin(task).task.options, options, "task."))
     return {"task": {"name": task, **checked}, **vars(common), **vars(keys)}
 
 
@@ -79,9 +79,9 @@ def _check_writable(folder: Path) -> None:
     """Said now, so that a sweep or a queued job does not find it out later."""
     existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not os.path.isdir(existing):
-        raise versions.unwritable(folder, OSError(0, f"{existing} is not a folder"))
+        raise folders.unwritable(folder, OSError(0, f"{existing} is not a folder"))
     if not os.access(existing, os.W_OK | os.X_OK):
-        raise versions.unwritable(folder, OSError(0, f"{existing} is read-only"))
+        raise folders.unwritable(folder, OSError(0, f"{existing} is read-only"))
 
 
 def _split(values: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str, Any], LaunchKeys]:
@@ -89,7 +89,7 @@ def _split(values: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str, Any],
     known = ["task", *common_defaults()]
     for key in values:
         if key not in known:
-            raise UsageError(f"{key} is not a key. {config.suggestion(str(key), known)}")
+            raise UsageError(f"{key} is not a key. {schema.suggestion(str(key), known)}")
         if values[key] == "???" or (isinstance(values[key], list) and "???" in values[key]):
             raise UsageError(f"{key} holds ???, Hydra's mark of a missing value. Give it one.")
     settings = dict(values)
@@ -100,7 +100,7 @@ def _split(values: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str, Any],
     given = {key: value for key, value in options.items() if key != "name" and value != "???"}
     types = get_type_hints(load_plugin(options["name"]).task.options)
     given.update({key: read_back(given[key]) for key in given if _is_open(types.get(key))})
-    return options["name"], settings, given, config.build(LaunchKeys, launch)
+    return options["name"], settings, given, schema.build(LaunchKeys, launch)
 
 
 def _is_open(annotation: object) -> bool:

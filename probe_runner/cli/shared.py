@@ -4,18 +4,18 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from probe_runner import job as jobs
 from probe_runner.cli.output import say
 from probe_runner.cli.rendezvous import Rendezvous
 from probe_runner.cli.reporting import report
 from probe_runner.cli.request import Request
 from probe_runner.cli.signals import Signals
 from probe_runner.cli.supervisor import supervise
-from probe_runner.coverage import spans
 from probe_runner.errors import ExitCode, UsageError
-from probe_runner.findings import to_json
-from probe_runner.store import nodes
-from probe_runner.store.nodes import Node, Seat
+from probe_runner.job import lifecycle as jobs
+from probe_runner.job.coverage import spans
+from probe_runner.results.findings import to_json
+from probe_runner.store import multinode
+from probe_runner.store.multinode import Node, Seat
 from probe_runner.store.run import Run
 
 # How long a node waits for another that has not joined, or for the rest after a signal.
@@ -38,7 +38,7 @@ def join(request: Request, job: jobs.Job, rendezvous: Rendezvous) -> Node:
             )
 
     seat = (rendezvous.index, rendezvous.size)
-    return nodes.join(job.parent_folder, rendezvous.name, *seat, create, check)
+    return multinode.join(job.parent_folder, rendezvous.name, *seat, create, check)
 
 
 def run_node(request: Request, node: Node, size: int | None, signals: Signals) -> int:

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from probe_runner import job as jobs
 from probe_runner.cli import shared
 from probe_runner.cli.output import say
 from probe_runner.cli.rendezvous import find_rendezvous
@@ -15,6 +14,7 @@ from probe_runner.cli.request import Request
 from probe_runner.cli.signals import Signals
 from probe_runner.cli.supervisor import supervise
 from probe_runner.errors import ExitCode, UsageError
+from probe_runner.job import lifecycle as jobs
 from probe_runner.store import files
 
 _DEMO = (

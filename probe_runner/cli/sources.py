@@ -7,10 +7,10 @@ from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 
-from probe_runner import config
 from probe_runner.cli import presets
+from probe_runner.config import schema
 from probe_runner.errors import UsageError
-from probe_runner.tasks import load_plugin, task_names
+from probe_runner.job.hooks import load_plugin, task_names
 
 PRIMARY = "probe_runner"
 GROUPS = ("task", "cluster")
@@ -101,7 +101,7 @@ def _installed_task(config_path: str) -> str | None:
 
 def _task_defaults(config_path: str) -> dict[str, Any]:
     task = load_plugin(_stem(config_path).partition("/")[2]).task
-    return {"name": task.name, **config.defaults(task.options)}
+    return {"name": task.name, **schema.defaults(task.options)}
 
 
 def _with_choices(path: Path, values: dict[str, Any]) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from typing import Any
 from probe_runner.cli.output import say, show
 from probe_runner.cli.remaking import conclude_again
 from probe_runner.errors import ExitCode, UsageError
-from probe_runner.report.sections import Table
 from probe_runner.report.spreadsheet import write_csv
 from probe_runner.report.terminal import print_table
-from probe_runner.store import files, versions
+from probe_runner.results.sections import Table
+from probe_runner.store import files, folders
 from probe_runner.store.run import Run, load_run
 from probe_runner.store.sweeps import SUMMARY, Progress, SweepFolder
 
@@ -35,7 +35,7 @@ def summarize(sweep: SweepFolder, labels: list[str]) -> int:
     except OSError as error:
         say(f"Cannot write {sweep.path / SUMMARY}: {error.strerror}.")
         return ExitCode.FAILED
-    versions.mark_latest(sweep.path)
+    folders.mark_latest(sweep.path)
     show(f"\nSummary: {_short(str(sweep.path / SUMMARY))}")
     return max(row[COLUMNS.index("exit_code")] for row in rows)
 

@@ -14,7 +14,7 @@ from probe_runner.cli.orphans import Family
 from probe_runner.cli.relay import Relay
 from probe_runner.cli.signals import Signals, sparing_children
 from probe_runner.errors import UsageError
-from probe_runner.job import Ending
+from probe_runner.job.lifecycle import Ending
 from probe_runner.store import files
 
 # Slurm kills 30 s after its SIGTERM by default, and the report needs some of that.

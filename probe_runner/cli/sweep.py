@@ -27,9 +27,9 @@ from probe_runner.cli.request import Request
 from probe_runner.cli.signals import Signals
 from probe_runner.cli.single import run_job
 from probe_runner.cli.summary import summarize
-from probe_runner.config import escaped
+from probe_runner.config.schema import escaped
 from probe_runner.errors import ExitCode, UsageError
-from probe_runner.store import versions
+from probe_runner.store import folders
 from probe_runner.store.sweeps import SWEEPS, Progress, SweepFolder
 
 MAX_JOBS = 1000
@@ -145,7 +145,7 @@ def _check_launcher(composer: Composer) -> None:
 
 def _allocate(config: DictConfig, first: Request) -> Path:
     parent = first.plan().parent_folder.with_name(SWEEPS)
-    folder = versions.allocate(Path(config.hydra.sweep.dir or parent).absolute())
+    folder = folders.allocate(Path(config.hydra.sweep.dir or parent).absolute())
     override = f"hydra.sweep.dir={spelling.quoted(escaped(folder))}"
     config.hydra.sweep.dir = escaped(folder)
     config.hydra.overrides.hydra.append(escaped(override))  # Each job composes its config anew.

@@ -5,10 +5,10 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 
-from probe_runner import config
 from probe_runner.cli.request import common_defaults
+from probe_runner.config import schema
 from probe_runner.errors import UsageError
-from probe_runner.tasks import load_plugin, task_names
+from probe_runner.job.hooks import load_plugin, task_names
 
 _WIDTH = 100
 
@@ -83,7 +83,7 @@ def help_text(overrides: Sequence[str]) -> str:
 def _task(name: str) -> str:
     try:
         task = load_plugin(name).task
-        options = config.defaults(task.options).items()
+        options = schema.defaults(task.options).items()
     except UsageError as error:
         return _wrapped(name, [str(error)])
     return _wrapped(name, [task.summary, " ".join(_assignment(f"task.{k}", v) for k, v in options)])

@@ -12,9 +12,9 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
 from probe_runner.report.scales import Scale, floats
-from probe_runner.report.sections import BarChart, Chart, Heatmap, LineChart
 from probe_runner.report.svg import DPI, text_width, to_svg
 from probe_runner.report.text import counted, printable
+from probe_runner.results.sections import BarChart, Chart, Heatmap, LineChart
 
 MAX_SERIES = 24
 MAX_POINTS = 600

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from markupsafe import Markup, escape
 
 from probe_runner.report import text
-from probe_runner.report.sections import Matrix, Table
+from probe_runner.results.sections import Matrix, Table
 from probe_runner.store.run import Run
 
 if TYPE_CHECKING:

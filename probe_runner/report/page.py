@@ -14,11 +14,11 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup
 
-from probe_runner.findings import Finding
 from probe_runner.report import listings, text
 from probe_runner.report.listings import Budget, Html, Listing
-from probe_runner.report.sections import Chart, Matrix, Section, Table
 from probe_runner.report.tree import module_tree
+from probe_runner.results.findings import Finding
+from probe_runner.results.sections import Chart, Matrix, Section, Table
 from probe_runner.store import files
 from probe_runner.store.run import Run
 

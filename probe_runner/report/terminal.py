@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from probe_runner.findings import Finding
 from probe_runner.report import text
-from probe_runner.report.sections import Section, Table
+from probe_runner.results.findings import Finding
+from probe_runner.results.sections import Section, Table
 from probe_runner.store import files
 from probe_runner.store.run import Run
 

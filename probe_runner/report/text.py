@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from probe_runner.errors import UsageError
-from probe_runner.findings import SEVERITIES, Finding
+from probe_runner.results.findings import SEVERITIES, Finding
 from probe_runner.store.run import Run
 
 # Control characters, bidirectional overrides, and what UTF-8 or XML cannot hold.

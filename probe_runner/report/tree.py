@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from markupsafe import escape
 
-from probe_runner.findings import Finding
 from probe_runner.report.listings import Budget
 from probe_runner.report.text import printable
+from probe_runner.results.findings import Finding
 
 MAX_DEPTH = 24
 NAME_LENGTH = 80

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from probe_runner.errors import UsageError
-from probe_runner.findings import to_json
+from probe_runner.results.findings import to_json
 
 FORMAT = 1
 

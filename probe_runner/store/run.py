@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from probe_runner.config import Settings
+from probe_runner.config.settings import Settings
 from probe_runner.errors import UsageError
-from probe_runner.findings import Finding
+from probe_runner.results.findings import Finding
 from probe_runner.store import files
 from probe_runner.store.state import ProcessState
 

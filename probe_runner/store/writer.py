@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 
-from probe_runner.findings import Finding
+from probe_runner.results.findings import Finding
 from probe_runner.store import files
 from probe_runner.store.state import ProcessState
 from probe_runner.store.tables import TableWriter

@@ -9,8 +9,8 @@ import psutil
 import pytest
 import yaml
 
-from probe_runner import tasks
 from probe_runner.cli import main
+from probe_runner.job import hooks
 
 TOYS = Path(__file__).parent / "toys"
 
@@ -20,9 +20,9 @@ def toy_tasks(monkeypatch):
     """Installs the tasks `offline`, `stopper` and `broken`, here and in every child."""
     monkeypatch.syspath_prepend(TOYS)
     monkeypatch.setenv("PYTHONPATH", str(TOYS), prepend=os.pathsep)
-    tasks._entry_points.cache_clear()
+    hooks._entry_points.cache_clear()
     yield
-    tasks._entry_points.cache_clear()
+    hooks._entry_points.cache_clear()
 
 
 @pytest.fixture

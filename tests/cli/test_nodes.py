@@ -9,7 +9,7 @@ import pytest
 from probe_runner.cli import main, shared
 from probe_runner.cli.rendezvous import find_rendezvous
 from probe_runner.cli.request import Request
-from probe_runner.store import nodes, versions
+from probe_runner.store import folders, multinode
 from support import latest, write_script
 
 WAIT_FOR_GO = """
@@ -86,7 +86,9 @@ def test_a_node_that_never_comes_is_named(monkeypatch):
 
 def join(index, size=2):
     parent = Path("outputs").absolute()
-    return nodes.join(parent, "job", index, size, lambda: versions.allocate(parent), lambda _: None)
+    return multinode.join(
+        parent, "job", index, size, lambda: folders.allocate(parent), lambda _: None
+    )
 
 
 def test_a_requeued_job_takes_no_seat_in_an_earlier_attempt():

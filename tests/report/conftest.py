@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from probe_runner.plugin import Finding, Settings, load_run
-from probe_runner.store import files, versions
+from probe_runner.store import files, folders
 from probe_runner.store.writer import ProcessWriter
 
 RECORDS = {"step": "int", "name": "str", "shape": "ints", "norm": "float", "sketch": "bytes"}
@@ -14,7 +14,7 @@ def stored():
     """Store a run as a job would, with exactly the content that a test needs."""
 
     def store(findings=(), records=(), modules=None, world_size=1, options=None, **report):
-        folder = versions.allocate(Path("outputs/some_task").absolute())
+        folder = folders.allocate(Path("outputs/some_task").absolute())
         job = {"task": "some_task", "settings": Settings(), "options": options or {}, "command": []}
         files.write_json(folder / files.JOB, {"format": 1, **job})
         files.write_json(folder / files.ENVIRONMENT, {"versions": {"torch": "2.13.0"}})

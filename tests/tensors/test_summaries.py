@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from probe_runner import UsageError, summarize
 from probe_runner.observing import begin_summary, finish_summaries, unobserved
-from probe_runner.stats import fused, recent, reduced
+from probe_runner.tensors import cpu, device, recent
 
 DTYPES = [
     torch.float32, torch.float64, torch.float16, torch.bfloat16,
@@ -90,7 +90,7 @@ def test_both_paths_match_a_float64_reference_and_each_other(dtype, data):
 
 
 def test_the_kernel_is_really_used():
-    assert fused.summarize_fused(torch.ones(3)).norm == math.sqrt(3)
+    assert cpu.summarize_fused(torch.ones(3)).norm == math.sqrt(3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64], ids=str)
@@ -98,9 +98,9 @@ def test_a_tensor_of_many_pieces_is_the_same_as_one_of_a_single_piece(dtype, mon
     tensor = (randn(3, 70, 300) * torch.logspace(-9, 9, 3)[:, None, None]).to(dtype).transpose(1, 2)
     tensor[1, 5, 7] = math.inf
     whole = summarize(tensor)
-    monkeypatch.setattr(reduced, "CPU_PIECE", 5000)
+    monkeypatch.setattr(device, "CPU_PIECE", 5000)
     with unobserved():
-        pending = reduced.begin(tensor)
+        pending = device.begin(tensor)
     first, pieced, again = finish_summaries([begin_summary(torch.ones(2)), pending, pending])
     assert len(pending.rows) > 10 and first.numel == 2 and pieced == again
     assert_matches_float64(pieced, tensor)
@@ -112,7 +112,7 @@ def test_the_torch_path_never_waits_for_a_device():
     # A meta tensor has no values, so any read by the host, or branch on one, would raise.
     for dtype in (torch.float16, torch.float64, torch.int64, torch.complex64):
         with unobserved():
-            pending = reduced.begin(torch.empty(3000, 2, dtype=dtype, device="meta").T)
+            pending = device.begin(torch.empty(3000, 2, dtype=dtype, device="meta").T)
         assert [(row.device.type, row.numel()) for row in pending.rows] == [("meta", 75)]
 
 
@@ -232,7 +232,7 @@ def run_python(code, **environment):
 
 
 def test_numba_is_loaded_only_on_demand_and_disturbs_nothing():
-    fused.load_kernels()
+    cpu.load_kernels()
     run_python("""if True:
         import logging, random, sys, threading, warnings
         import probe_runner
@@ -247,7 +247,7 @@ def test_numba_is_loaded_only_on_demand_and_disturbs_nothing():
         before = state()
         probe_runner.summarize(torch.ones(3))
         assert state() == before
-        from probe_runner.stats.kernel import compile_kernels
+        from probe_runner.tensors.cpu_kernel import compile_kernels
         assert compile_kernels(cache=True)[0].stats.cache_hits
     """)
 

@@ -34,7 +34,7 @@ def _execute(spec: ModuleSpec | None) -> ModuleType | None:
 
 
 def _start() -> None:
-    path = os.path.join(os.path.dirname(_HERE), "import_hook.py")
+    path = os.path.join(_HERE, os.pardir, os.pardir, "capture", "import_hook.py")
     hook = _execute(importlib.util.spec_from_file_location("probe_runner_import_hook", path))
     if hook is not None and "PROBE_RUNNER_RUN" in os.environ:
         hook.AfterImport("torch", _attach).install()

@@ -1,0 +1,144 @@
+"""torch API calls, through a function mode, and custom autograd functions."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from probe_runner.capture.autograd_nodes import next_node_number
+from probe_runner.capture.events import Call, slots
+from probe_runner.capture.graph_recording import is_tracing
+from probe_runner.capture.patches import wrap
+from probe_runner.capture.sources.calls import CallRunner
+from probe_runner.capture.tracker import Tracker
+
+# Calls that compute no tensor. Leaving them out early saves reading their arguments.
+_NOT_RECORDED = frozenset(
+    """__set__ __delete__ __len__ __hash__ __repr__ __format__ __bool__ __int__ __float__ __index__
+    __array__ __dlpack__ __dlpack_device__ __deepcopy__ __reduce_ex__ __setstate__ __dir__ __iter__
+    __contains__ backward grad register_hook register_post_accumulate_grad_hook retain_grad
+    requires_grad_ size dim ndimension numel nelement stride storage_offset element_size data_ptr
+    untyped_storage storage get_device item tolist numpy record_stream share_memory_ equal allclose
+    result_type device _set_grad_enabled _has_compatible_shallow_copy_type _is_view _is_zerotensor
+    _parse_to _record_function_enter_new _record_function_exit""".split()  # noqa: SIM905
+)
+_VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
+_ALWAYS_ASYNC = frozenset({"isend", "irecv"})
+
+
+class _Label(NamedTuple):
+    stem: str
+    op: str
+    collective: bool
+    writes_first: bool
+
+
+class _Labels(dict[Any, _Label | None]):
+    def __missing__(self, func: Any) -> _Label | None:
+        self[func] = _label(func)
+        return self[func]
+
+
+def _label(func: Any) -> _Label | None:
+    op = getattr(func, "__name__", type(func).__name__).partition(".")[0]
+    if op == "__get__":
+        op = getattr(func.__self__, "__name__", "")
+        return _Label(f"Tensor.{op}", op, False, False) if op in _VIEW_PROPERTIES else None
+    if op in _NOT_RECORDED or op.startswith("is_"):
+        return None
+    family = _family(func, op)
+    in_place = op == "__setitem__" or op.endswith("_") and not op.endswith("__")
+    return _Label(f"{family}.{op}", op, family == "Distributed", in_place)
+
+
+def _family(func: Any, op: str) -> str:
+    module = getattr(func, "__module__", None) or ""
+    if module.startswith("torch.distributed") or "c10d" in module:
+        return "Distributed"
+    if getattr(F, op, None) is func or module in ("torch.nn.functional", "torch._C._nn"):
+        return "Functional" if hasattr(F, op) or module != "torch._C._nn" else "Torch"
+    owner = getattr(func, "__qualname__", "").partition(".")[0]
+    return "Tensor" if owner in ("Tensor", "TensorBase") or module == "torch._tensor" else "Torch"
+
+
+class ApiSource(TorchFunctionMode):
+    def __init__(self, tracker: Tracker, runner: CallRunner) -> None:
+        self._tracker = tracker
+        self._runner = runner
+        self._labels = _Labels()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if is_tracing():
+            return func(*args, **kwargs)
+        label = self._labels[func]
+        call = label and self._open(label, func, args, kwargs)
+        if not label or call is None:
+            self._tracker.unrecorded_calls += 1
+            return func(*args, **kwargs)
+        call.collective = label.collective
+        if label.collective:
+            return self._runner.run(call, func, args, kwargs, _mark_received)
+        writes = label.writes_first or "out" in kwargs
+        mark = _mark_written if writes and self._tracker.wants_calls else None
+        return self._runner.run(call, func, args, kwargs, mark)
+
+    def _open(self, label: _Label, func: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+        tracker = self._tracker
+        if not tracker.watching or tracker.thread.busy:
+            return None
+        # What a custom function computes in its backward belongs to that backward's record.
+        if tracker.in_backward() and tracker.thread.call is None and not torch.is_grad_enabled():
+            return None
+        return tracker.guarded_bare(self._new_call, label, func, args, kwargs)
+
+    def _new_call(self, label: _Label, func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+        number = self._tracker.clock.count(label.stem)
+        call = self._tracker.open_call("api", f"{label.stem}.{number}.forward", label.op)
+        call.func, call.args, call.kwargs = func, args, kwargs
+        return call
+
+    def install_custom_functions(self, undo: ExitStack) -> None:
+        """No mode sees `Function.apply`, and its backward can be placed only from here.
+
+        Up to torch 2.13 it is Python code that calls its base class's. The wrapper then goes on the
+        base, so that an alias made before the probe reaches it too.
+        """
+        function = torch.autograd.function
+        calls_base = isinstance(vars(function.Function)["apply"], classmethod)
+        owner = function._SingleLevelFunction if calls_base else function.Function
+        wrap(undo, owner, "apply", self._apply_wrapper)
+
+    def _apply_wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_tracing():
+                return original(cls, *args, **kwargs)
+            label = _Label(f"Autograd.{cls.__name__}", cls.__name__, False, False)
+            call = self._open(label, cls.apply, args, kwargs)
+            if call is None:
+                return original(cls, *args, **kwargs)
+            if self._tracker.modes.dispatch is not None:
+                self._tracker.nodes.give(next_node_number(), call)
+            return self._runner.run(call, original, (cls, *args), kwargs)
+
+        return apply
+
+
+def _mark_written(call: Call) -> None:
+    if call.result is None:
+        call.written = slots(
+            "input", [call.kwargs["out"]] if "out" in call.kwargs else call.args[:1]
+        )
+
+
+def _mark_received(call: Call) -> None:
+    finished = call.result is None or isinstance(call.result, int)
+    if finished and call.op not in _ALWAYS_ASYNC:
+        call.written = slots("input", call.args[:1])
+    elif call.op != "wait_tensor":
+        call._outputs = []  # Another thread is still writing them.

@@ -1,0 +1,181 @@
+"""ATen kernels, through a dispatch mode."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from probe_runner.capture.events import Call, Slots, slots
+from probe_runner.capture.sources.backward import ENGINE_CODE
+from probe_runner.capture.tracker import Tracker
+
+_current_node = torch._C._current_autograd_node
+_dispatch_mode = torch._C._get_dispatch_mode
+_no_torch_function = torch._C.DisableTorchFunction
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+
+# torch picks another formula for these under any dispatch mode.
+_CHANGED_BITS = {
+    "prod": "the gradient of prod",
+    "_linalg_svd": "svdvals, and norms built on it, without gradients",
+    "_linalg_eigh": "eigvalsh without gradients",
+    "linalg_eig": "eigvals without gradients",
+}
+
+
+class _Kernel(NamedTuple):
+    op: str
+    stem: str
+    written: tuple[tuple[int, str], ...]
+    collective: bool
+    is_view: bool
+
+
+def _describe(func: Any) -> _Kernel | None:
+    if func.namespace in ("profiler", "prim"):
+        return None
+    op = func.__name__.partition(".")[0]
+    schema = getattr(func, "_schema", None)
+    if schema is None:  # A higher-order operator such as torch.cond.
+        return _Kernel(op, f"Aten.{op}", (), False, False)
+    # SchemaInfo knows of writes that the schema hides, such as batch norm's running statistics.
+    info = torch._C._SchemaInfo(schema)
+    names = [argument.name for argument in schema.arguments]
+    written = tuple((index, name) for index, name in enumerate(names) if info.is_mutable(name))
+    collective = "c10d" in func.namespace or func.namespace == "_dtensor"
+    return _Kernel(op, f"Aten.{op}", written, collective, _only_views(func, op))
+
+
+def _only_views(func: Any, op: str) -> bool:
+    # `lift_fresh` brings in data, and composites such as `to` are declared as views but may copy.
+    if not func.is_view or op == "lift_fresh":
+        return op == "_unsafe_view"
+    return not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+class KernelSource(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__()
+        self._tracker = tracker
+        # By id: operators live for ever, and hash slowly.
+        self._kernels: dict[int, _Kernel | None] = {}
+        self._skips_views = not tracker.handlers.views and not tracker.wants_calls
+        self._recorded = "kernel" in tracker.kinds and tracker.wants_calls
+        self._named_by_kernel = "kernel" in tracker.kinds
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's guard would import dynamo, and add to the cost of every kernel.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        tracker, kwargs = self._tracker, kwargs or {}
+        # Without this, a function mode would take the kernel for one more call of the user's.
+        with _no_torch_function():
+            if not tracker.watching or tracker.thread.busy:
+                return func(*args, **kwargs)
+            if types and any(kind.__name__ in _DISTRIBUTED_TYPES for kind in types):
+                return NotImplemented  # They come back as local kernels and collectives.
+            call = tracker.guarded_bare(self._begin, func, args, kwargs)
+            if call is None:
+                return func(*args, **kwargs)
+            try:
+                call.result = func(*args, **kwargs)
+                tracker.guarded_bare(self._end, call)
+                return call.result
+            finally:
+                call.release()
+
+    def _begin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+        tracker = self._tracker
+        if id(func) not in self._kernels:
+            self._kernels[id(func)] = _describe(func)
+        kernel = self._kernels[id(func)]
+        if kernel is None or _dispatch_mode(_FAKE) is not None:
+            return None
+        if kernel.is_view and self._skips_views:
+            if torch.is_grad_enabled() and args[0].requires_grad and kernel.op != "detach":
+                view = self._open(kernel)
+                view.args = args
+                tracker.nodes.claim(view)
+                view.release()
+            return None
+        call = self._open(kernel)
+        call.func, call.args, call.kwargs, call.collective = func, args, kwargs, kernel.collective
+        if kernel.written:
+            call.written = _written(kernel, args, kwargs)
+        if kernel.op in _CHANGED_BITS:
+            self._note_changed_bits(call)
+        tracker.nodes.claim(call)
+        tracker.select(call, call if self._named_by_kernel else call.parent)
+        if tracker.handlers.before_kernel is not None:
+            tracker.handlers.before_kernel(call)
+        if self._recorded:
+            tracker.before_record(call)
+        return call
+
+    def _end(self, call: Call) -> None:
+        tracker = self._tracker
+        if call.collective and call.op != "wait_tensor":
+            call._outputs = []  # Another thread is still writing them.
+        if tracker.handlers.after_kernel is not None:
+            tracker.observed += call.selected
+            tracker.handlers.after_kernel(call)
+        if self._recorded:
+            tracker.after_record(call)
+
+    def _open(self, kernel: _Kernel) -> Call:
+        tracker = self._tracker
+        parent, forward = tracker.thread.call, None
+        if parent is not None and parent.kind == "api" and not parent.name.startswith("Autograd"):
+            phase, site = parent.phase, parent.site
+        elif (phase := tracker.phase()) == "backward" and parent is None:
+            forward, parent = self._differentiated()
+            # A hook or a custom backward has a line of its own.
+            sites = tracker.sites
+            site = sites.inside(ENGINE_CODE) or forward.site if forward else sites.here()
+        else:
+            site = tracker.sites.here(parent.site if parent else None)
+        direction = "backward" if phase == "backward" else "forward"
+        name = f"{kernel.stem}.{tracker.clock.count(kernel.stem + direction)}.{direction}"
+        module = parent.module if parent else None
+        call = Call("kernel", name, kernel.op, phase, tracker.clock.step, module, site, parent)
+        call.forward = forward
+        return call
+
+    def _differentiated(self) -> tuple[Call | None, Call | None]:
+        """The forward call behind the running node, and the backward call that the node is in."""
+        node = _current_node()
+        forward = None if node is None else self._tracker.nodes.owner(node._sequence_nr())
+        # A node made during a backward (create_graph=True) goes back to the first forward.
+        while forward is not None and forward.forward is not None:
+            forward = forward.forward
+        enclosing = forward.parent if forward and forward.kind == "kernel" else forward
+        return forward, enclosing and self._tracker.backward_of(enclosing)
+
+    def _note_changed_bits(self, call: Call) -> None:
+        differentiated = torch.is_grad_enabled() and call.args[0].requires_grad
+        if differentiated == (call.op == "prod"):
+            self._tracker.owner.note(
+                f"Watching kernels can change the last bits of {_CHANGED_BITS[call.op]}."
+            )
+
+
+_DISTRIBUTED_TYPES = ("DTensor", "AsyncCollectiveTensor")
+
+
+def _written(kernel: _Kernel, args: Any, kwargs: dict[str, Any]) -> Slots:
+    if kernel.written == ((0, "self"),) and isinstance(args[0], torch.Tensor):
+        return [("input.0", args[0])]
+    values = {
+        index if index < len(args) else name: args[index] if index < len(args) else kwargs.get(name)
+        for index, name in kernel.written
+    }
+    return slots("input", values)

@@ -1,0 +1,173 @@
+"""Optimizer steps, with their closures, and the steps that a GradScaler skips."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from probe_runner.capture.events import Update
+from probe_runner.capture.graph_recording import is_tracing
+from probe_runner.capture.patches import wrap
+from probe_runner.capture.tracker import Tracker
+
+
+@dataclass
+class _Running:
+    """The outermost step in progress. A wrapper's inner optimizer is a part of it."""
+
+    optimizer: Optimizer
+    frame: FrameType
+    update: Update | None = None
+    thread: int = field(default_factory=threading.get_ident)
+
+
+class OptimizerSource:
+    def __init__(self, tracker: Tracker, earlier: list[Optimizer]) -> None:
+        self._tracker = tracker
+        self._running: _Running | None = None
+        self._earlier = [weakref.ref(optimizer) for optimizer in earlier]
+        tracker.optimizers.update({id(each): each for each in earlier})
+
+    def install(self, undo: ExitStack) -> None:
+        undo.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+        undo.callback(register_optimizer_step_post_hook(self._after_step).remove)
+        wrap(undo, Optimizer, "__init__", self._init_wrapper)
+        wrap(undo, torch.amp.GradScaler, "step", self._scaler_wrapper)
+
+    def model_called(self, module: torch.nn.Module) -> None:
+        self._forget_failed_step()
+        if not self._earlier:
+            return
+        # An optimizer from before the probe counts only if it trains a model that runs under it.
+        own = {id(parameter) for parameter in module.parameters()}
+        for reference in list(self._earlier):
+            groups = getattr(reference(), "param_groups", ())
+            if any(id(parameter) in own for group in groups for parameter in group["params"]):
+                self._tracker.add_optimizer(reference())
+                self._earlier.remove(reference)
+
+    def _ignored(self) -> bool:
+        return is_tracing() or self._tracker.thread.busy or not self._tracker.running
+
+    def _init_wrapper(self, original: Callable[..., None]) -> Callable[..., None]:
+        def initialise(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            if not self._ignored():
+                self._tracker.add_optimizer(optimizer)
+
+        return initialise
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._ignored():
+            return None
+        self._forget_failed_step()
+        if self._running is not None:
+            return None
+        running = self._running = _Running(optimizer, sys._getframe(1))
+        self._tracker.thread.optimizing = True
+        self._tracker.add_optimizer(optimizer)
+        self._tracker.guarded(self._tracker.clock.update_begins, id(optimizer))
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._around(kwargs["closure"], running)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._around(args[1], running), *args[2:]), kwargs
+        self._tracker.guarded(self._gradients_ready, running)
+        return None
+
+    def _around(self, closure: Callable[..., Any], running: _Running) -> Callable[..., Any]:
+        """Lightning and LBFGS run forward and backward inside the step, through its closure."""
+
+        def run_closure(*args: Any, **kwargs: Any) -> Any:
+            self._tracker.thread.optimizing = False
+            loss = closure(*args, **kwargs)
+            self._tracker.thread.optimizing = True
+            self._tracker.guarded(self._gradients_ready, running)
+            return loss
+
+        return run_closure
+
+    def _gradients_ready(self, running: _Running, skipped: bool = False) -> Update:
+        if running.update is not None:
+            return running.update
+        tracker, optimizer = self._tracker, running.optimizer
+        # A GradScaler leaves these on a fused optimizer, which then skips by itself.
+        found_inf = getattr(optimizer, "found_inf", None)
+        scale = getattr(optimizer, "grad_scale", None)
+        if tracker.watching and isinstance(found_inf, torch.Tensor):
+            skipped = bool(found_inf.any())
+        hideable = not skipped and self._is_hideable(optimizer)
+        update = running.update = Update(optimizer, tracker.clock.step, skipped, scale, hideable)
+        tracker.announce(tracker.handlers.before_update, update)
+        if hideable and update.hidden:
+            tracker.modes.switch(False)
+        return update
+
+    def _is_hideable(self, optimizer: Any) -> bool:
+        """Whether no code of the user's runs in the update, and no name or filter depends on it."""
+        tracker = self._tracker
+        ends_step = tracker.settings.step_on == "auto" and len(tracker.optimizers) == 1
+        if not ends_step or tracker.filters_calls or tracker.in_backward():
+            return False
+        ours_only = len(_global_optimizer_pre_hooks) == len(_global_optimizer_post_hooks) == 1
+        own_hooks = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+        return ours_only and not any(getattr(optimizer, name, None) for name in own_hooks)
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        if self._ignored():
+            return
+        running = self._running
+        if running is not None and running.frame is sys._getframe(1):
+            self._running, self._tracker.thread.optimizing = None, False
+            self._tracker.guarded(self._finish, running)
+
+    def _finish(self, running: _Running, skipped: bool = False) -> None:
+        tracker = self._tracker
+        update = self._gradients_ready(running, skipped)
+        tracker.updates += 1
+        tracker.announce(tracker.handlers.after_update, update)
+        tracker.clock.update_ends(id(running.optimizer))
+
+    def _forget_failed_step(self) -> None:
+        """torch runs no post-hook for a step that raises, and the script may carry on."""
+        if self._running is not None and self._running.thread == threading.get_ident():
+            frame: FrameType | None = sys._getframe()
+            while frame is not None and frame is not self._running.frame:
+                frame = frame.f_back
+            if frame is None:
+                self._running, self._tracker.thread.optimizing = None, False
+
+    def _scaler_wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        tracker = self._tracker
+
+        def step(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if self._ignored() or not scaler.is_enabled():
+                return original(scaler, optimizer, *args, **kwargs)
+            updates = tracker.updates
+            tracker.thread.optimizing = True
+            try:
+                result = original(scaler, optimizer, *args, **kwargs)
+            finally:
+                tracker.thread.optimizing = False
+            if tracker.updates == updates:
+                tracker.guarded(self._scaler_finished, scaler, optimizer)
+            return result
+
+        return step
+
+    def _scaler_finished(self, scaler: Any, optimizer: Optimizer) -> None:
+        found = scaler._found_inf_per_device(optimizer).values()
+        self._tracker.clock.update_begins(id(optimizer))
+        self._finish(_Running(optimizer, sys._getframe()), any(flag.item() for flag in found))

@@ -1,0 +1,115 @@
+"""Says what a run did not observe, so that silence is never taken for an all-clear."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from probe_runner.config.patterns import Ranges
+from probe_runner.store.run import Run
+
+_NO_MODULES = "Level L0 watches modules, and the script called no module. Use level=L1."
+
+
+def failure_of(
+    run: Run, status: str, reason: str | None, stopped: bool, task_failure: str | None
+) -> tuple[str, str | None]:
+    """Combine how the command ended with what its processes and the task said of it."""
+    by_status = {process.state.status: process.state for process in reversed(run.all_processes)}
+    if "probe_failed" in by_status:
+        error = by_status["probe_failed"].error
+        return "failed", f"The probe failed, through no fault of the script. {error}"
+    if status == "interrupted":
+        return status, reason
+    if stopped:  # The other ranks, and so the launcher, may well fail once one has left.
+        return "finished", None
+    if status == "failed":
+        raised = by_status.get("raised")
+        where = f"Rank {raised.rank}" if raised and raised.distributed else "It"
+        return status, f"{reason} {where} raised {raised.error}" if raised else reason
+    observed = any(process.state.observed for process in run.processes)
+    if not observed or _no_modules_at_l0(run) and not run.reported:
+        return "failed", f"Nothing was observed. {_why_nothing(run, task_failure)}"
+    if incomplete := _incomplete_ranks(run):
+        return "failed", f"The data of rank {spans(incomplete)} is missing or incomplete."
+    return status, reason
+
+
+def coverage_notes(run: Run) -> list[str]:
+    states = [process.state for process in run.processes]
+    watched = [state for state in states if state.rank in Ranges("ranks", run.settings.ranks)]
+    unmatched = Counter(note for state in watched for note in state.unmatched)
+    notes = [note for note, count in unmatched.items() if count == len(watched)]
+    notes += [note for state in states for note in state.notes]
+    if _no_modules_at_l0(run):
+        notes.append(_NO_MODULES)
+    if missing := _missing_ranks(run):
+        notes.append(f"No data came from rank {spans(missing)}.")
+    notes += [
+        f"Rank {state.rank} ended without closing its data, which covers {state.steps} steps."
+        for state in states
+        if state.status == "running"
+    ]
+    if len(states) > len(run.ranks):
+        notes.append(f"{len(states)} processes wrote as {len(run.ranks)} rank(s): rows are joined.")
+    if left_out := len(run.all_processes) - len(states):
+        notes.append(f"{left_out} process(es) used torch but ran no model, and are left out.")
+    return notes + _filter_notes(run)
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Write numbers shortly, as in `0, 2-5`."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
+
+
+def _filter_notes(run: Run) -> list[str]:
+    keys = ("steps", "ranks", "scope", "include", "exclude")
+    values = {key: getattr(run.settings, key) for key in keys}
+    used = [f"{key}=[{','.join(map(str, value))}]" for key, value in values.items() if value]
+    notes = [f"Only what {' '.join(used)} selects was observed."] if used else []
+    last_step = max((process.state.steps for process in run.processes), default=0)
+    for key, count in (("steps", last_step), ("ranks", _world_size(run))):
+        beyond = [low for low, _ in Ranges(key, values[key]).spans if low >= max(count, 1)]
+        if beyond:
+            notes.append(f"{key}: the run had {count}, so {spans(beyond)} matched nothing.")
+    return notes
+
+
+def _world_size(run: Run) -> int:
+    return max((process.state.world_size for process in run.processes), default=1)
+
+
+def _missing_ranks(run: Run) -> list[int]:
+    if not run.processes:
+        return []
+    wanted, present = Ranges("ranks", run.settings.ranks), set(run.ranks)
+    return [rank for rank in range(_world_size(run)) if rank in wanted and rank not in present]
+
+
+def _incomplete_ranks(run: Run) -> list[int]:
+    closed = {each.state.rank for each in run.processes if each.state.status != "running"}
+    return _missing_ranks(run) + [rank for rank in run.ranks if rank not in closed]
+
+
+def _no_modules_at_l0(run: Run) -> bool:
+    states = [process.state for process in run.processes]
+    # To a task that watches no calls, the level means something else.
+    watches_calls = any(state.watches_calls for state in states)
+    return run.level == "L0" and watches_calls and not any(each.modules_called for each in states)
+
+
+def _why_nothing(run: Run, task_failure: str | None) -> str:
+    if not run.processes:
+        idle = "No process called a module" if run.level == "L0" else "No process ran torch"
+        advice = "If the script called no module, use level=L1. " if run.level == "L0" else ""
+        return (
+            f"{idle} in the chosen steps, or none ran a backward that this task needs. {advice}"
+            "Python must start without -I, -E or -S, which keep the probe out."
+        )
+    if _no_modules_at_l0(run):
+        return _NO_MODULES
+    return f"{task_failure or ''} Check steps, ranks, scope, include and exclude.".strip()

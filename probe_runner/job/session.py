@@ -1,0 +1,92 @@
+"""What a task's `probe_observe` is given: events to subscribe to, and places to write."""
+
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+
+import torch
+
+from probe_runner.capture.events import Handlers
+from probe_runner.capture.sites import Site
+from probe_runner.capture.tracker import Tracker
+from probe_runner.results.findings import Finding
+from probe_runner.store.tables import TableWriter
+from probe_runner.store.writer import ProcessWriter
+
+
+class Session:
+    """One process's view of a job. While a handler runs, its own torch calls are not captured."""
+
+    def __init__(
+        self, tracker: Tracker, writer: ProcessWriter, request_stop: Callable[[str, bool], None]
+    ) -> None:
+        self._request_stop = request_stop
+        self.settings = tracker.settings
+        self._tracker = tracker
+        self._writer = writer
+
+    def subscribe(self, *, views: bool = True, **handlers: Callable[..., None]) -> None:
+        """Take the keywords of `Handlers`. Only the capture that they need is switched on."""
+        self._tracker.handlers = Handlers(views=views, **handlers)
+
+    @property
+    def step(self) -> int:
+        return self._tracker.clock.step
+
+    @property
+    def world_size(self) -> int:
+        return self._tracker.world.size
+
+    @property
+    def crash(self) -> BaseException | None:
+        """The exception that ended the user's code. It is set before the task's context exits."""
+        return self._tracker.crash
+
+    @property
+    def unrecorded_calls(self) -> int:
+        """At L1 and mix, a count of the API calls that have no record, such as a hook's."""
+        return self._tracker.unrecorded_calls
+
+    def site(self) -> Site:
+        """Where the user's code is now."""
+        return self._tracker.sites.here()
+
+    def modules(self) -> list[tuple[str, torch.nn.Module]]:
+        """The modules of every model called so far, each with its path."""
+        return self._tracker.paths.modules()
+
+    def parameters(self) -> dict[str, torch.nn.Parameter]:
+        """The parameters of every model called so far, frozen ones too, by unique name."""
+        return self._tracker.paths.parameters()
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """The optimizers that exist, whether or not they have stepped."""
+        return list(self._tracker.optimizers.values())
+
+    def table(self, name: str, columns: Mapping[str, str]) -> TableWriter:
+        """Start a table. Column types: int, float, bool, str, bytes, ints, floats.
+
+        `rank` is added when it is read. The table named `records` becomes `run.records`.
+        """
+        return self._writer.table(name, columns)
+
+    def folder(self) -> Path:
+        """This process's folder, for files that are not tables."""
+        return self._writer.folder()
+
+    def report(self, finding: Finding, key: Hashable | None = None) -> None:
+        """Store a finding for `run.reported`. A later one with the same key replaces it."""
+        self._writer.put_finding(object() if key is None else key, finding)
+
+    def retract(self, key: Hashable) -> None:
+        self._writer.put_finding(key, None)
+
+    def note(self, text: str) -> None:
+        """Say in the report what could not be observed, or was cut. Repeats are dropped."""
+        self._writer.note(text)
+
+    def stop(self, reason: str, *, abort: bool = False) -> None:
+        """End the user's code when this handler returns, on every rank.
+
+        In the Python API, the `with` block ends quietly, or with `abort` raises ProbeAbort.
+        """
+        self._request_stop(reason, abort)

@@ -1,0 +1,1 @@
+"""What a task concludes: findings, and the tables and charts beside them."""

@@ -1,0 +1,182 @@
+"""Each fault is found where it is, and healthy training is left alone."""
+
+from functools import partial
+from itertools import product
+
+import pytest
+import torch
+from torch import nn
+
+from probe_runner.job.lifecycle import exit_code
+from support import CASES
+from support import gradient_models as models
+from support.gradient_models import mlp, regression_loss, train, verdicts, watch
+
+
+def scaled(name, factors):
+    """Multiply one parameter's gradient at some steps."""
+    return lambda model, step: model.get_parameter(name).grad.mul_(factors.get(step, 1))
+
+
+def test_a_detached_branch_and_a_dead_gate():
+    run = watch(CASES / "gradients" / "detached_branch.py")
+    assert sorted(verdicts(run)) == [
+        ("high", "no_gradient", "side", 0),
+        ("high", "zero_gradient", "gate", 0),
+    ]
+    assert all("self.side(x).detach()" in each.details["source"] for each in run.findings)
+    assert exit_code(run) == 1
+    assert "embed.weight" not in set(run.records["name"])
+
+
+@pytest.mark.parametrize(
+    ("name", "autocast"),
+    [*product(["gpt2", "llama", "resnet"], [False, True]), ("experts", False), ("lora", False)],
+)
+def test_healthy_training_is_clean_and_unchanged(name, autocast):
+    ends = []
+
+    def work():
+        model, loss = getattr(models, name)()
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def warm_up(model, step):
+            optimizer.param_groups[0]["lr"] = 1e-3 * min(step / 2, 1)
+
+        train(model, 12 if name == "experts" else 5, loss, optimizer, warm_up, autocast)
+        ends.append([*model.state_dict().values(), torch.get_rng_state()])
+
+    work()
+    run = watch(work, level="L2")
+    assert verdicts(run) == []
+    assert all(map(torch.equal, *ends))
+
+
+def test_a_zero_initialised_layer_excuses_zeros_only_until_it_moves():
+    model, loss = models.lora()
+    run = watch(lambda: train(model, 1, loss))
+    assert [(each.severity, each.module) for each in run.findings] == [("info", "a")]
+
+
+def test_the_dead_layer_comes_before_those_that_it_starves():
+    model = mlp(20, nn.ReLU)
+    nn.init.constant_(model[34].bias, -50)
+    found = verdicts(watch(lambda: train(model, 2)))
+    assert found[0] == ("high", "zero_gradient", "34", 0)
+    assert len(found) < 15
+
+
+def test_a_gradient_that_dies_during_training():
+    def kill(model, step):
+        if step == 3:
+            model[0].bias.data.fill_(-50)
+
+    found = verdicts(watch(lambda: train(mlp(2, nn.ReLU), 8, before_step=kill)))
+    assert found[0] == ("high", "zero_gradient", "0", 4)
+
+
+def test_a_branch_that_is_cut_is_not_one_that_is_retired():
+    model = nn.ModuleDict({name: nn.Linear(16, 4) for name in ("kept", "cut", "retired")})
+
+    def loss(model, step):
+        kept, cut = (regression_loss(model[name], step) for name in ("kept", "cut"))
+        return kept + (cut + regression_loss(model["retired"], step) if step < 3 else cut.item())
+
+    assert verdicts(watch(lambda: train(model, 8, loss))) == [("high", "no_gradient", "cut", 3)]
+
+
+def test_only_the_first_applied_nan_is_a_finding():
+    run = watch(lambda: train(mlp(), before_step=scaled("2.weight", {2: torch.nan})))
+    assert verdicts(run) == [("critical", "nonfinite_gradient", "2", 2)]
+    assert "Red: not finite." in (run.path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("applied", [True, False])
+def test_a_nan_in_a_manual_loop_counts_if_it_is_applied(applied):
+    def work():
+        model = mlp()
+        for step in range(4):
+            model.zero_grad()
+            (regression_loss(model, step) * (torch.nan if step == 2 else 1)).backward()
+            for parameter in model.parameters() if applied or step != 2 else ():
+                parameter.data -= 0.1 * parameter.grad
+
+    assert verdicts(watch(work)) == [("critical", "nonfinite_gradient", "4", 2)] * applied
+
+
+def test_skips_are_a_fault_only_if_they_never_end():
+    def work():
+        model, scaler = mlp(2), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(30):
+            optimizer.zero_grad()
+            scaler.scale(regression_loss(model, step) * (1 if step == 8 else torch.inf)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert [(each.kind, each.step) for each in watch(work).findings] == [("all_steps_skipped", 9)]
+
+
+def test_spikes_against_the_parameters_own_history():
+    def spoil(model, step):
+        scaled("2.weight", {4: 3, 6: 90, 8: 90})(model, step)
+        scaled("0.weight", {1: 30, 2: 1e4})(model, step)  # A short history takes a larger leap.
+
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    run = watch(lambda: train(model, 10, optimizer=optimizer, before_step=spoil))
+    assert verdicts(run) == [("high", "spike", *at) for at in [("0", 2), ("2", 6), ("2", 8)]]
+
+
+def test_a_layer_frozen_during_the_run_may_keep_a_gradient_of_zeros():
+    def freeze(model, step):
+        if step == 2:
+            model[0].requires_grad_(False)
+
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer.zero_grad = partial(optimizer.zero_grad, set_to_none=False)
+    run = watch(lambda: train(model, 8, optimizer=optimizer, before_step=freeze))
+    assert run.findings == []
+    assert run.records.query("name == '0.weight'")["step"].tolist() == [0, 1, 2]
+
+
+def test_a_run_that_blows_up_step_by_step_is_one_finding():
+    model = mlp(1)
+    run = watch(lambda: train(model, 14, optimizer=torch.optim.SGD(model.parameters(), 5)))
+    assert [each.kind for each in run.findings] == ["spike"]
+
+
+@pytest.mark.parametrize("depth", [7, 60])
+def test_gradients_that_vanish_with_depth_are_one_finding(depth):
+    found = verdicts(watch(lambda: train(mlp(depth, nn.Sigmoid), 2)))
+    assert [each[:2] for each in found] == [("high", "vanishing_gradient")]
+
+
+def test_updates_too_small_for_the_dtype():
+    model = nn.ModuleList([mlp(1).bfloat16(), mlp(1), mlp(1)])
+    rates = zip(model, [1e-4, 1e-4, 1e-12], strict=True)
+    optimizer = torch.optim.SGD([{"params": each.parameters(), "lr": lr} for each, lr in rates])
+    model.forward = lambda step: sum(regression_loss(each, step) for each in model)
+    run = watch(lambda: train(model, 3, lambda model, step: model(step), optimizer))
+    assert sorted(verdicts(run)) == [("high", "update_too_small", at, 0) for at in ("0.0", "2.0")]
+
+
+def test_a_layer_in_no_optimizer_and_one_whose_optimizer_never_steps():
+    model = mlp()
+    stepped, _idle = (torch.optim.SGD(model[at].parameters(), 0.1) for at in (4, 2))
+    run = watch(lambda: train(model, optimizer=stepped))
+    assert verdicts(run) == [("medium", "never_updated", "0", 0)]
+    assert any("took no step: 2." in note for note in run.notes)
+
+
+def test_a_teacher_without_gradients_is_only_noted():
+    student, teacher = mlp(), mlp(seed=1)
+
+    def loss(student, step):
+        x = torch.randn(8, 16)
+        return (student(x) - teacher(x).detach()).square().mean()
+
+    run = watch(lambda: train(student, loss=loss))
+    assert run.findings == []
+    assert any("in no optimizer" in note for note in run.notes)
