@@ -20,15 +20,15 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from probe_runner.cli import spelling
-from probe_runner.cli.composition import Composer
-from probe_runner.cli.output import say
-from probe_runner.cli.request import Request
-from probe_runner.cli.signals import Signals
-from probe_runner.cli.single import run_job
-from probe_runner.cli.summary import summarize
+from probe_runner.cli.sweep_table import write_sweep_table
+from probe_runner.compose.composer import Composer
+from probe_runner.compose.overrides import as_typed, quoted
 from probe_runner.config.schema import escaped
 from probe_runner.errors import ExitCode, UsageError
+from probe_runner.launch.request import Request
+from probe_runner.launch.run_job import run_job
+from probe_runner.launch.signals import Signals
+from probe_runner.report.printing import say
 from probe_runner.store import folders
 from probe_runner.store.sweeps import SWEEPS, Progress, SweepFolder
 
@@ -38,14 +38,14 @@ CANCEL_SECONDS = 40
 
 def run_sweep(composer: Composer) -> int:
     overrides = _expand(composer)
-    labels = [" ".join(map(spelling.as_typed, each)) for each in overrides]
+    labels = [" ".join(map(as_typed, each)) for each in overrides]
     requests = [_checked(composer, *job) for job in zip(overrides, labels, strict=True)]
     _check_launcher(composer)
     sweep = SweepFolder(_allocate(composer.config, requests[0]))
     say(f"A sweep of {len(requests)} job(s) starts. Its summary will be in {sweep.path}")
     with Signals(notify=sweep.request_stop) as signals:
         _launch(composer, _Jobs(sweep, requests, labels), overrides, signals)
-        return summarize(sweep, labels)
+        return write_sweep_table(sweep, labels)
 
 
 @dataclass
@@ -146,7 +146,7 @@ def _check_launcher(composer: Composer) -> None:
 def _allocate(config: DictConfig, first: Request) -> Path:
     parent = first.plan().parent_folder.with_name(SWEEPS)
     folder = folders.allocate(Path(config.hydra.sweep.dir or parent).absolute())
-    override = f"hydra.sweep.dir={spelling.quoted(escaped(folder))}"
+    override = f"hydra.sweep.dir={quoted(escaped(folder))}"
     config.hydra.sweep.dir = escaped(folder)
     config.hydra.overrides.hydra.append(escaped(override))  # Each job composes its config anew.
     return folder

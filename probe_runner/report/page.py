@@ -16,7 +16,7 @@ from markupsafe import Markup
 
 from probe_runner.report import listings, text
 from probe_runner.report.listings import Budget, Html, Listing
-from probe_runner.report.tree import module_tree
+from probe_runner.report.module_tree import module_tree
 from probe_runner.results.findings import Finding
 from probe_runner.results.sections import Chart, Matrix, Section, Table
 from probe_runner.store import files

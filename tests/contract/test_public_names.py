@@ -10,7 +10,7 @@ import torch
 import probe_runner
 from probe_op_check import suite
 from probe_runner import observing, plugin
-from probe_runner.cli.request import common_defaults
+from probe_runner.compose.keys import common_defaults
 from probe_runner.job.hooks import Hooks, load_plugin
 from support import probed
 

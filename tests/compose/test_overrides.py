@@ -1,13 +1,7 @@
 """Overrides, flags and refusals."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-from probe_runner.cli import main, usage
-from probe_runner.cli.request import common_defaults
 from support import write_script
 
 TEXTS = [
@@ -100,38 +94,3 @@ def test_a_mapping_takes_new_keys(composed, word):
 def test_a_refusal_is_one_line_and_leaves_nothing(refused, words, said):
     write_script("def main(): pass")
     assert said in refused(*words)
-
-
-def test_help_and_refusals_import_nothing_heavy():
-    code = """if True:
-        import sys
-        from probe_runner.cli import main
-        for words in ["--help"], ["levl=1"], ["-m", "level=L0,L9"], ["--", "torch.nowhere"]:
-            main(words)
-        sys.exit(" ".join({"torch", "pandas", "pyarrow", "matplotlib"} & set(sys.modules)) or 0)
-    """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
-def test_help_lists_every_task_and_key_and_names_a_broken_plugin(capfd):
-    assert main(["--help"]) == 0
-    text = capfd.readouterr().out
-    assert all(
-        word in text for word in ["overflow_check", "task.rate=0.5", "toy_missing", "level=L1"]
-    )
-    assert set(usage._MEANINGS) == set(common_defaults())
-
-
-def test_version(capfd):
-    assert main(["--version"]) == 0
-    assert capfd.readouterr().out.startswith("probe-runner 0.")
-
-
-def test_a_job_leaves_only_its_version():
-    assert main(["task=offline"]) == 0
-    assert [path.name for path in Path().iterdir()] == ["outputs"]
-    assert sorted(str(path) for path in Path("outputs").glob("*/*")) == [
-        "outputs/offline/latest",
-        "outputs/offline/v001",
-    ]

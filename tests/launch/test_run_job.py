@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from probe_runner import load_run
-from probe_runner.cli import main, supervisor
+from probe_runner.cli import main
+from probe_runner.launch import supervisor
 from support import latest, write_script
 
 # Most scripts here import no torch, to be quick. Their jobs exit 3, having observed nothing.

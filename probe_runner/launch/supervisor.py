@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from probe_runner.attach import child_environment
-from probe_runner.cli.entrypoint import search_path
-from probe_runner.cli.orphans import Family
-from probe_runner.cli.relay import Relay
-from probe_runner.cli.signals import Signals, sparing_children
 from probe_runner.errors import UsageError
 from probe_runner.job.lifecycle import Ending
+from probe_runner.launch.command import search_path
+from probe_runner.launch.output import Relay
+from probe_runner.launch.process_tree import Family
+from probe_runner.launch.signals import Signals, sparing_children
 from probe_runner.store import files
 
 # Slurm kills 30 s after its SIGTERM by default, and the report needs some of that.

@@ -4,11 +4,11 @@ import shlex
 import signal
 from pathlib import Path
 
-from probe_runner.cli.output import say
-from probe_runner.cli.signals import Signals
 from probe_runner.errors import ExitCode
 from probe_runner.job import lifecycle as jobs
 from probe_runner.job.hooks import Analysis, load_plugin
+from probe_runner.launch.signals import Signals
+from probe_runner.report.printing import say
 from probe_runner.store.run import Run
 
 

@@ -4,9 +4,9 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from probe_runner.cli.output import say, show
-from probe_runner.cli.remaking import conclude_again
+from probe_runner.cli.rebuild_report import conclude_again
 from probe_runner.errors import ExitCode, UsageError
+from probe_runner.report.printing import say, show
 from probe_runner.report.spreadsheet import write_csv
 from probe_runner.report.terminal import print_table
 from probe_runner.results.sections import Table
@@ -20,7 +20,7 @@ _SHOWN_CHARACTERS = 70
 _WITHOUT_FOLDER: dict[int | None, str] = {None: "not started", ExitCode.REFUSED: "refused"}
 
 
-def summarize(sweep: SweepFolder, labels: list[str]) -> int:
+def write_sweep_table(sweep: SweepFolder, labels: list[str]) -> int:
     """Return the sweep's exit code: the highest of its jobs."""
     import pandas as pd
 

@@ -22,10 +22,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from probe_runner.cli import spelling
-from probe_runner.cli.arguments import Arguments
-from probe_runner.cli.request import Request, checked_values, common_defaults, make_request
-from probe_runner.cli.sources import (
+from probe_runner.compose.keys import checked_values, common_defaults, split_config
+from probe_runner.compose.overrides import protected
+from probe_runner.compose.search_path import (
     GROUPS,
     PRIMARY,
     SUFFIXES,
@@ -35,6 +34,7 @@ from probe_runner.cli.sources import (
 )
 from probe_runner.config import schema
 from probe_runner.errors import UsageError
+from probe_runner.launch.request import Request, make_request
 
 MAX_RESOLVE_SECONDS = 1
 
@@ -45,28 +45,35 @@ _EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "
 class Composer:
     """`config` is the command line's config, with the swept keys left at their defaults."""
 
-    def __init__(self, given: Arguments) -> None:
-        self.literal = given.literal
-        folder, preset = _preset_location(given)
+    def __init__(
+        self,
+        overrides: Sequence[str],
+        literal: Sequence[str],
+        config_dir: str | None,
+        config_name: str | None,
+        multirun: bool,
+    ) -> None:
+        self.literal = literal
+        folder, preset = _preset_location(config_dir, config_name)
         self.loader = _loader(folder)
         self._name = _primary(preset)
         with self.refusing():
-            self.overrides = self.parse(given.overrides)
+            self.overrides = self.parse(overrides)
         fixed = [each for each in self.overrides if not each.is_sweep_override()]
         self.config = self.compose([str(each.input_line) for each in fixed])
-        self.is_sweep = given.multirun or _asks_for_launcher(self.config.hydra)
+        self.is_sweep = multirun or _asks_for_launcher(self.config.hydra)
         self._check_swept()
 
     def parse(self, words: Sequence[str]) -> list[Override]:
         parser = OverridesParser.create(self.loader)
-        return parser.parse_overrides([spelling.protected(self._prefixed(word)) for word in words])
+        return parser.parse_overrides([protected(self._prefixed(word)) for word in words])
 
     def compose(self, overrides: Sequence[str]) -> DictConfig:
         with self.refusing():
             return self.loader.load_configuration(self._name, list(overrides), RunMode.RUN)
 
     def request(self, composed: DictConfig) -> Request:
-        return make_request(self._values(composed), self.literal)
+        return make_request(*split_config(self._values(composed)), self.literal)
 
     def shown(self, part: str) -> str:
         """The YAML that `--cfg` prints."""
@@ -132,13 +139,15 @@ class Composer:
         return f"{group}: {name!r} is not known. {schema.suggestion(name, known)}"
 
 
-def _preset_location(given: Arguments) -> tuple[Path | None, str | None]:
-    folder = None if given.config_dir is None else Path(given.config_dir).expanduser().absolute()
+def _preset_location(
+    config_dir: str | None, config_name: str | None
+) -> tuple[Path | None, str | None]:
+    folder = None if config_dir is None else Path(config_dir).expanduser().absolute()
     if folder is not None and not os.path.isdir(folder):
-        raise UsageError(f"--config-dir: {given.config_dir} is not a folder.")
-    if given.config_name is None:
+        raise UsageError(f"--config-dir: {config_dir} is not a folder.")
+    if config_name is None:
         return folder, None
-    file = (folder or Path.cwd()) / Path(given.config_name).expanduser()
+    file = (folder or Path.cwd()) / Path(config_name).expanduser()
     name = file.stem if file.suffix in SUFFIXES else file.name
     return file.parent, name
 

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 
-from probe_runner.cli.request import common_defaults
+from probe_runner.compose.keys import common_defaults
 from probe_runner.config import schema
 from probe_runner.errors import UsageError
 from probe_runner.job.hooks import load_plugin, task_names

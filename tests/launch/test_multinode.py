@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from probe_runner.cli import main, shared
-from probe_runner.cli.rendezvous import find_rendezvous
-from probe_runner.cli.request import Request
+from probe_runner.cli import main
+from probe_runner.launch.multinode import find_rendezvous
+from probe_runner.launch.request import Request
 from probe_runner.store import folders, multinode
 from support import latest, write_script
 
@@ -77,7 +77,7 @@ def test_a_dead_node_does_not_hang_the_other(start, eventually):
 
 
 def test_a_node_that_never_comes_is_named(monkeypatch):
-    monkeypatch.setattr(shared, "JOIN_SECONDS", 0)
+    monkeypatch.setattr("probe_runner.launch.multinode.JOIN_SECONDS", 0)
     for name, value in as_rank(0).items():
         monkeypatch.setenv(name, value)
     assert main(["task=stopper", "run_id=x", "--", "python", "-c", "pass"]) == 3

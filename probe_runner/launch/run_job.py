@@ -6,15 +6,14 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from probe_runner.cli import shared
-from probe_runner.cli.output import say
-from probe_runner.cli.rendezvous import find_rendezvous
-from probe_runner.cli.reporting import report
-from probe_runner.cli.request import Request
-from probe_runner.cli.signals import Signals
-from probe_runner.cli.supervisor import supervise
 from probe_runner.errors import ExitCode, UsageError
 from probe_runner.job import lifecycle as jobs
+from probe_runner.launch import multinode
+from probe_runner.launch.final_report import report
+from probe_runner.launch.request import Request
+from probe_runner.launch.signals import Signals
+from probe_runner.launch.supervisor import supervise
+from probe_runner.report.printing import say
 from probe_runner.store import files
 
 _DEMO = (
@@ -30,15 +29,15 @@ def run_job(
     job = request.plan()
     if not request.command:
         return _run_in_parent(job, signals, started)
-    rendezvous = find_rendezvous(request)
-    node = shared.join(request, job, rendezvous) if rendezvous else None
+    rendezvous = multinode.find_rendezvous(request)
+    node = multinode.join(request, job, rendezvous) if rendezvous else None
     folder = node.folder if node else jobs.create_folder(job, request.command)
     started(folder)
     if request.is_demo:
         say(_DEMO.format(task=request.task))
     try:
         if node and rendezvous:
-            return shared.run_node(request, node, rendezvous.size, signals)
+            return multinode.run_node(request, node, rendezvous.size, signals)
         ending = supervise(request.command, folder, folder / files.LOG, signals)
         return report(folder, ending, signals)
     except (UsageError, OSError) as error:  # Too late for a refusal: the command has run.

@@ -16,7 +16,7 @@ _NO_ENDING = jobs.Ending(
 )
 
 
-def remake_report(path: str) -> int:
+def rebuild_report(path: str) -> int:
     """What `--report` does. The old report stays unless a new one can be made."""
     from probe_runner.report.terminal import print_summary
 

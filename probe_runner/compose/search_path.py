@@ -7,7 +7,7 @@ from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 
-from probe_runner.cli import presets
+from probe_runner.compose import presets
 from probe_runner.config import schema
 from probe_runner.errors import UsageError
 from probe_runner.job.hooks import load_plugin, task_names

@@ -8,7 +8,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from probe_runner.cli.spelling import MAX_DEPTH, needs_quotes
+from probe_runner.compose.overrides import MAX_DEPTH, needs_quotes
 from probe_runner.errors import UsageError
 
 MAX_BYTES = 64 * 1024

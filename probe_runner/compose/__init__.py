@@ -1,0 +1,1 @@
+"""Turns overrides and presets into checked requests, with Hydra."""

@@ -1,0 +1,50 @@
+"""Sorts a composed config's keys into the task's options, the settings and the launch keys."""
+
+from types import UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
+
+from probe_runner.compose.overrides import read_back
+from probe_runner.config import schema
+from probe_runner.config.settings import Settings
+from probe_runner.errors import UsageError
+from probe_runner.job.hooks import load_plugin
+from probe_runner.launch.request import LaunchKeys
+
+
+def common_defaults() -> dict[str, Any]:
+    return {**schema.defaults(Settings), **schema.defaults(LaunchKeys)}
+
+
+def checked_values(values: dict[str, Any]) -> dict[str, Any]:
+    """The values as a job would store them, or as they are while a required option is unset."""
+    task, settings, options, keys = split_config(values)
+    common = schema.build(Settings, settings)
+    checked = values["task"]
+    if "???" not in checked.values():
+        checked = vars(schema.build(load_plugin(task).task.options, options, "task."))
+    return {"task": {"name": task, **checked}, **vars(common), **vars(keys)}
+
+
+def split_config(values: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str, Any], LaunchKeys]:
+    """A composed config as the task's name, the common keys, its options and the launch keys."""
+    known = ["task", *common_defaults()]
+    for key in values:
+        if key not in known:
+            raise UsageError(f"{key} is not a key. {schema.suggestion(str(key), known)}")
+        if values[key] == "???" or (isinstance(values[key], list) and "???" in values[key]):
+            raise UsageError(f"{key} holds ???, Hydra's mark of a missing value. Give it one.")
+    settings = dict(values)
+    options = settings.pop("task", None)
+    if not isinstance(options, dict) or not isinstance(options.get("name"), str):
+        raise UsageError("No task is chosen. Set task=NAME, or `name:` in your task's file.")
+    launch = {key: settings.pop(key) for key in vars(LaunchKeys()) if key in settings}
+    given = {key: value for key, value in options.items() if key != "name" and value != "???"}
+    types = get_type_hints(load_plugin(options["name"]).task.options)
+    given.update({key: read_back(given[key]) for key in given if _is_open(types.get(key))})
+    return options["name"], settings, given, schema.build(LaunchKeys, launch)
+
+
+def _is_open(annotation: object) -> bool:
+    """Whether a type is Any, or a union of several."""
+    members = set(get_args(annotation)) - {type(None)}
+    return annotation is Any or (get_origin(annotation) in (Union, UnionType) and len(members) > 1)

@@ -1,0 +1,71 @@
+"""One job as the command line asks for it: checked in full before anything is written."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from probe_runner.config import schema
+from probe_runner.errors import UsageError
+from probe_runner.job import lifecycle as jobs
+from probe_runner.launch.command import build_command
+from probe_runner.store import folders
+
+
+@dataclass
+class LaunchKeys:
+    """The keys that only the command line has."""
+
+    demo: str = "faulty"
+    run_id: str | None = None
+
+    def __post_init__(self) -> None:
+        self.demo = schema.one_of("demo", self.demo, ("faulty", "healthy"))
+
+
+@dataclass
+class Request:
+    """Plain values only, because a launcher may send it to another machine."""
+
+    task: str
+    settings: dict[str, Any]
+    options: dict[str, Any]
+    command: list[str]
+    is_demo: bool
+    run_id: str | None
+
+    def plan(self) -> jobs.Job:
+        return jobs.plan(self.task, self.settings, self.options)
+
+
+def make_request(
+    task: str,
+    settings: dict[str, Any],
+    options: dict[str, Any],
+    keys: LaunchKeys,
+    literal: Sequence[str],
+) -> Request:
+    job = jobs.plan(task, settings, options)
+    _check_writable(job.parent_folder)
+    named = job.settings.entrypoint is not None or bool(literal)
+    if not job.plugin.task.needs_entrypoint:
+        if named or job.settings.args:
+            raise UsageError(
+                f"{task} runs no script. Leave out entrypoint, args and what follows --."
+            )
+        return Request(task, settings, options, [], False, None)
+    if named and keys.demo != LaunchKeys.demo:
+        raise UsageError("demo= chooses the demo's variant, but a script is named. Leave one out.")
+    demo = ["probe_runner.demo", *(["--healthy"] if keys.demo == "healthy" else [])]
+    command = build_command(job.settings, literal if named else demo)
+    return Request(task, settings, options, command, not named, keys.run_id)
+
+
+def _check_writable(folder: Path) -> None:
+    """Said now, so that a sweep or a queued job does not find it out later."""
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not os.path.isdir(existing):
+        raise folders.unwritable(folder, OSError(0, f"{existing} is not a folder"))
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise folders.unwritable(folder, OSError(0, f"{existing} is read-only"))

@@ -1,0 +1,1 @@
+from support.command_line import *  # noqa: F403
