@@ -18,7 +18,7 @@ _NO_ENDING = jobs.Ending(
 
 def rebuild_report(path: str) -> int:
     """What `--report` does. The old report stays unless a new one can be made."""
-    from probe_runner.report.terminal import print_summary
+    from probe_runner.report.terminal import print_report
 
     folder = Path(path).expanduser().resolve()
     # load_run has the words for a wrong path, but would refuse a damaged report.
@@ -29,7 +29,7 @@ def rebuild_report(path: str) -> int:
         raise UsageError(
             f"Cannot write to {folder}: {error.strerror}. Copy it to a writable disk with room."
         ) from None
-    print_summary(run, analysis.sections)
+    print_report(run, analysis.sections)
     return jobs.exit_code(run)
 
 

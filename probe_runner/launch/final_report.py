@@ -14,7 +14,7 @@ from probe_runner.store.run import Run
 
 def report(folder: Path, ending: jobs.Ending, signals: Signals) -> int:
     """Return the exit code. Only a task without an entrypoint can still raise UsageError."""
-    from probe_runner.report.terminal import print_summary
+    from probe_runner.report.terminal import print_report
 
     try:
         run, analysis = _conclude(folder, ending, signals)
@@ -24,7 +24,7 @@ def report(folder: Path, ending: jobs.Ending, signals: Signals) -> int:
             f"kept. Make room, then run: probe-runner --report {shlex.quote(str(folder))}"
         )
         return ExitCode.FAILED
-    print_summary(run, analysis.sections)
+    print_report(run, analysis.sections)
     return jobs.exit_code(run)
 
 

@@ -15,7 +15,7 @@ from probe_runner.launch.command import search_path
 from probe_runner.launch.output import Relay
 from probe_runner.launch.process_tree import Family
 from probe_runner.launch.signals import Signals, sparing_children
-from probe_runner.store import files
+from probe_runner.store import folders
 
 # Slurm kills 30 s after its SIGTERM by default, and the report needs some of that.
 SIGNAL_SECONDS = 15
@@ -144,7 +144,7 @@ class _HangWatch:
         self._looked = now
         cause = self._cause()
         # Until then, one rank tells the pace: there may be hundreds, on a shared disk.
-        progress = (cause, self._last_write("rank*" if cause else "rank0*"))
+        progress = (cause, self._last_write(every_rank=cause is not None))
         if progress != self._progress:
             if self._progress[1]:
                 self._slowest_step = max(self._slowest_step, now - self._changed)
@@ -153,15 +153,14 @@ class _HangWatch:
 
     def _cause(self) -> str | None:
         with contextlib.suppress(OSError, UsageError):  # A disk's hiccup must not end the job.
-            if (self._folder / files.STOP).exists():
+            if folders.stop_requested(self._folder):
                 return "the task stopped the run"
             if self._peer_lost():
                 return "another node failed"
         return None
 
-    def _last_write(self, ranks: str) -> int:
+    def _last_write(self, every_rank: bool) -> int:
         try:
-            states = self._folder.glob(f"{ranks}/{files.STATE}")
-            return max((state.stat().st_mtime_ns for state in states), default=0)
+            return folders.last_progress(self._folder, every_rank)
         except OSError:
             return self._progress[1]

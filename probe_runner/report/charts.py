@@ -20,9 +20,9 @@ MAX_SERIES = 24
 MAX_POINTS = 600
 MAX_BARS = 80
 MAX_LIMITS = 8
-MAX_CELLS = 240  # A heatmap's rows, and its columns.
+MAX_CELLS = 240  # The most rows, and the most columns, of a heatmap.
 
-# style.css gives INK and GRID their dark values. The rest suit both backgrounds.
+# style.css replaces INK and GRID in dark mode. The other colours suit light and dark pages.
 INK = "#4b5563"
 GRID = "#e3e6ea"
 ALARM = "#e5484d"

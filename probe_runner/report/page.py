@@ -14,19 +14,20 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup
 
-from probe_runner.report import listings, text
-from probe_runner.report.listings import Budget, Html, Listing
+from probe_runner.report import page_tables, text
 from probe_runner.report.module_tree import module_tree
+from probe_runner.report.page_tables import Budget, Html, PageTable
 from probe_runner.results.findings import Finding
 from probe_runner.results.sections import Chart, Matrix, Section, Table
 from probe_runner.store import files
 from probe_runner.store.run import Run
 
-# Bytes. With the parts that the templates cut by count, they add up to under 5 MB.
+# The most bytes that each part of the page may take. Together with the lists that the templates
+# shorten, they keep the page under 5 MB.
 FINDINGS_SIZE = 900_000
-DETAILS_SIZE = 400_000  # Of FINDINGS_SIZE.
+DETAILS_SIZE = 400_000  # Counts towards FINDINGS_SIZE.
 SECTIONS_SIZE = 1_600_000
-TABLE_SIZE = 350_000  # Of SECTIONS_SIZE, for each table.
+TABLE_SIZE = 350_000  # For each table. Counts towards SECTIONS_SIZE.
 RECORDS_SIZE = 900_000
 MODULES_SIZE = 400_000
 FACTS_SIZE = 40_000
@@ -38,7 +39,7 @@ TEXT_LENGTH = 2000
 LOG_TAIL = 4000
 PLOTS = "plots"
 
-_NOT_FOR_PEOPLE = (files.PAGE, files.JOB, files.ENDING, files.STOP)
+_NOT_LINKED = (files.PAGE, files.JOB, files.ENDING, files.STOP)
 
 
 def write_page(run: Run, sections: Sequence[Section]) -> None:
@@ -61,7 +62,7 @@ class _Page:
             "sections": self._attempt("The task's sections", self._sections, sections),
             "findings": self._attempt("The table of findings", self._findings),
             "modules": self._attempt("The module tree", self._modules),
-            "records": self._attempt("The records", listings.of_records, run, RECORDS_SIZE),
+            "records": self._attempt("The records", page_tables.of_records, run, RECORDS_SIZE),
             "environment": self._attempt("The environment", lambda: _facts(run.environment)),
             "config": _facts({"task": {"name": run.task, **run.options}, **vars(run.settings)}),
             "log": self._attempt("The log", self._log),
@@ -72,7 +73,7 @@ class _Page:
         )  # fmt: skip
 
     def _attempt(self, what: str, make: Callable[..., Any], *arguments: Any) -> Any:
-        # Data files may be damaged and plugins mistaken. The verdict is worth having anyway.
+        # A damaged data file or a plugin's mistake costs one part of the page, not the verdict.
         try:
             return make(*arguments)
         except Exception as error:
@@ -92,9 +93,9 @@ class _Page:
             return None
         return self.macros.card(findings[0], text.facts(findings[0], self.several_ranks))
 
-    def _findings(self) -> Listing | None:
+    def _findings(self) -> PageTable | None:
         findings = self.run.findings
-        shown = findings[: listings.MAX_ROWS]
+        shown = findings[: page_tables.MAX_ROWS]
         keys = ["step", "phase", *["rank"] * self.several_ranks, "op", "module"]
         keys = [key for key in keys if any(each[key] not in (None, "") for each in shown)]
         budget = Budget(DETAILS_SIZE)
@@ -103,7 +104,7 @@ class _Page:
             for index, finding in enumerate(shown)
         )
         columns, rest = ["severity", "finding", "where", *keys], f"{files.REPORT} has them all."
-        table = listings.listing(columns, rows, len(findings), FINDINGS_SIZE, rest)
+        table = page_tables.fitted(columns, rows, len(findings), FINDINGS_SIZE, rest)
         if len(findings) > MAX_DETAILED or budget.left == 0:
             table.remarks.append(f"The details of later findings are in {files.REPORT}.")
         return table if findings else None
@@ -138,9 +139,9 @@ class _Page:
 
     def _section(self, section: Section, size: int) -> Markup:
         if isinstance(section, Table):
-            return self.macros.table_section(section, listings.of_table(section, size))
+            return self.macros.table_section(section, page_tables.of_table(section, size))
         if isinstance(section, Matrix):
-            return self.macros.table_section(section, listings.of_matrix(section, size))
+            return self.macros.table_section(section, page_tables.of_matrix(section, size))
         if not isinstance(section, Chart):
             raise TypeError(f"{type(section).__name__} is not a Table, a Matrix or a chart")
         # matplotlib takes longer to import than the rest of the page takes to write.
@@ -181,13 +182,13 @@ class _Page:
 
     def _links(self) -> list[tuple[str, str]]:
         names = sorted(path.name for path in self.run.path.iterdir() if path.is_file())
-        names = [x for x in names if x not in _NOT_FOR_PEOPLE and x[0] != "."]
+        names = [x for x in names if x not in _NOT_LINKED and x[0] != "."]
         return [(name, quote(os.fsencode(name))) for name in names[:30]]
 
 
-def _facts(values: Mapping[str, Any]) -> Listing:
+def _facts(values: Mapping[str, Any]) -> PageTable:
     rows = list(_flattened(values))
-    return listings.listing(["key", "value"], rows, len(rows), FACTS_SIZE)
+    return page_tables.fitted(["key", "value"], rows, len(rows), FACTS_SIZE)
 
 
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -1,5 +1,6 @@
-"""What the parent itself prints. A closed pipe or terminal changes no exit code."""
+"""Prints the probe's own output. No character and no closed pipe can make that fail."""
 
+import contextlib
 import os
 import sys
 from typing import TextIO
@@ -8,18 +9,25 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in [*range(32), *range(127, 160)] i
 
 
 def say(message: str) -> None:
-    """A remark or a refusal, on stderr and so apart from the results."""
-    _print(f"probe-runner: {message}", sys.stderr)
+    """Print a remark or a refusal on stderr, apart from the results."""
+    write(f"probe-runner: {message}\n".translate(_CONTROLS), sys.stderr)
 
 
 def show(text: str) -> None:
-    _print(text, sys.stdout)
+    """Print plain text on stdout, with its control characters escaped."""
+    write(f"{text}\n".translate(_CONTROLS), sys.stdout)
 
 
-def _print(text: str, stream: TextIO) -> None:
-    encoding = stream.encoding or "utf-8"
-    printable = text.translate(_CONTROLS).encode(encoding, "backslashreplace").decode(encoding)
+def write(text: str, stream: TextIO | None) -> None:
+    """Write text that may hold colour codes, escaping only what the stream cannot encode."""
+    if stream is None:
+        return
+    encoding = getattr(stream, "encoding", None) or "utf-8"
     try:
-        print(printable, file=stream, flush=True)
-    except OSError:  # Python would fail again as it flushes at exit, and exit 120.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except (OSError, ValueError):
+        # The reader has left, as `| head` does. Python flushes the stream again at exit, and
+        # would replace our exit code with 120 if that failed too.
+        with contextlib.suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-_LARGEST = 1e300  # The distance between two such values is still finite.
+_LARGEST = 1e300  # Values are clipped to this, so that their differences stay finite.
 _MARGIN = 0.04
 _ZERO_GAP = 0.1
 _FEW_DECADES = 2.5
@@ -18,7 +18,7 @@ def floats(values: Any) -> np.ndarray:
 
 
 class Scale:
-    """Maps values to 0..1. Inf lies at the end, and zero on a log axis has a place of its own."""
+    """Maps values to 0..1. Inf goes to the axis's end, and zero to the start of a log axis."""
 
     def __init__(self, values: np.ndarray, log: bool = False) -> None:
         finite = values[np.isfinite(values)]
@@ -29,7 +29,7 @@ class Scale:
         self._start = _MARGIN + _ZERO_GAP * self.has_zero
 
     def place(self, values: Any) -> np.ndarray:
-        """NaN for what has no place: NaN itself, and a negative value on a log axis."""
+        """Each value's position. It is NaN for NaN, and for a negative value on a log axis."""
         values = floats(values)
         placed = self._spread(self._straightened(values))
         placed = np.where(np.isinf(values), values > 0, placed)

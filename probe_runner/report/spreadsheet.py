@@ -2,10 +2,11 @@
 
 import numbers
 import os
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from probe_runner.store import files
 
 # pandas and pyarrow load at first use: every plugin imports this module, for `--help` too.
 if TYPE_CHECKING:
@@ -26,27 +27,21 @@ def write_csv(
     import pandas as pd
     from pyarrow import csv
 
-    path = Path(path)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     columns = None
-    try:
-        with draft.open("wb") as file:
-            for frame in [frames] if isinstance(frames, pd.DataFrame) else frames:
-                options = csv.WriteOptions(include_header=columns is None)
-                if columns is None:
-                    columns = list(frame.columns)
-                elif list(frame.columns) != columns:
-                    frame = frame[columns]
-                csv.write_csv(_table(frame), file, options)
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with files.replacing(Path(path)) as draft, draft.open("wb") as file:
+        for frame in [frames] if isinstance(frames, pd.DataFrame) else frames:
+            options = csv.WriteOptions(include_header=columns is None)
+            if columns is None:
+                columns = list(frame.columns)
+            elif list(frame.columns) != columns:
+                frame = frame[columns]
+            csv.write_csv(_table(frame), file, options)
 
 
 def _table(frame: "pd.DataFrame") -> "pa.Table":
     import pyarrow as pa
 
-    header = _defused(_texts(map(str, frame.columns)))
+    header = _without_formulas(_texts(map(str, frame.columns)))
     return pa.table([_column(values) for _, values in frame.items()], names=header.to_pylist())
 
 
@@ -56,15 +51,15 @@ def _column(values: "pd.Series") -> "pa.Array":
     try:
         array = pa.array(values, from_pandas=True)
     except (pa.ArrowException, UnicodeEncodeError, OverflowError):  # Mixed types, or not UTF-8.
-        return _defused(_texts(values))
+        return _without_formulas(_texts(values))
     kind = array.type
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return array
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-        return _defused(array)
+        return _without_formulas(array)
     if pa.types.is_list(kind) and pa.types.is_integer(kind.value_type):
         return _shapes(array)
-    return _defused(_texts(values.astype(object).where(values.notna(), None)))
+    return _without_formulas(_texts(values.astype(object).where(values.notna(), None)))
 
 
 def _shapes(array: "pa.Array") -> "pa.Array":
@@ -90,7 +85,7 @@ def _text(value: Any) -> bytes | None:
     return str(plain).encode(errors="backslashreplace")
 
 
-def _defused(texts: "pa.Array") -> "pa.Array":
+def _without_formulas(texts: "pa.Array") -> "pa.Array":
     import pyarrow as pa
     import pyarrow.compute as pc
 

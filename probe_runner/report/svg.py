@@ -1,7 +1,8 @@
-"""Turns a matplotlib figure into SVG whose text is left for the viewer to set.
+"""Turns a matplotlib figure into SVG that holds text as text, not as outlines of letters.
 
-matplotlib can do that only through rcParams, which in the Python API are the user's. Its own
-fonts would also warn of every CJK character, and measuring with them is most of a chart's cost.
+matplotlib offers that only through its global rcParams, which belong to the user's script when the
+Python API is used. Its own fonts would also warn about every CJK character, and measuring text
+with them takes most of a chart's time.
 """
 
 import io
@@ -20,7 +21,7 @@ _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
 def text_width(text: str, size: float) -> float:
-    """About what the widest of the common sans-serif fonts takes."""
+    """An estimate of the text's width in the widest of the common sans-serif fonts."""
     narrow = sum(map(text.count, " .,:;'|()[]fijlrt"))
     wide = sum(character.isupper() or character in "mw=+<>@%" for character in text)
     return size * (0.63 * cell_len(text) - 0.28 * narrow + 0.2 * wide)
@@ -41,7 +42,7 @@ def to_svg(figure: Figure) -> str:
 
 
 def standalone(svg: str) -> str:
-    """The same picture as a file's text."""
+    """Turn a page's `<svg>` element into the text of an SVG file, with a white background."""
     spaces = 'xmlns="http://www.w3.org/2000/svg" xmlns:xlink="http://www.w3.org/1999/xlink"'
     attributes, _, content = svg.removeprefix("<svg").partition(">")
     return f'<svg {spaces}{attributes}><rect width="100%" height="100%" fill="white"/>{content}'
@@ -65,7 +66,7 @@ class _Renderer(RendererSVG):
         ismath: Any = False,
         mtext: Any = None,
     ) -> None:
-        # The width is an estimate, so the viewer is told which end to hold in place.
+        # The width is only an estimate, so the text is anchored at the side that it is aligned to.
         side, size = mtext.get_horizontalalignment(), prop.get_size_in_points()
         x += text_width(s, size) * {"left": 0, "center": 0.5, "right": 1}[side]
         attributes = {

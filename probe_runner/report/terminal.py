@@ -1,6 +1,5 @@
 """Prints a run's answer on one screen."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,7 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from probe_runner.report import text
+from probe_runner.report import printing, text
 from probe_runner.results.findings import Finding
 from probe_runner.results.sections import Section, Table
 from probe_runner.store import files
@@ -32,9 +31,9 @@ _STYLES = {
 }
 
 
-def print_summary(run: Run, sections: Sequence[Section] = ()) -> None:
+def print_report(run: Run, sections: Sequence[Section] = ()) -> None:
     """Print the verdict, the first finding, what was not observed, and where the report is."""
-    for items in (3, 2, 1):
+    for items in (3, 2, 1):  # Lists are shortened until the answer fits on the screen.
         screen = _Screen(items)
         head = [Text(), *screen.verdict(run), *screen.findings(run), *screen.error(run)]
         foot = [Text(), *screen.notes(run), *screen.report(run)]
@@ -48,7 +47,7 @@ def print_summary(run: Run, sections: Sequence[Section] = ()) -> None:
 
 
 def print_table(table: Table) -> None:
-    """Print every row. One that is wider than the screen runs on, so that a path stays whole."""
+    """Print every row. A row wider than the screen is not cut, so that a path stays whole."""
     screen = _Screen()
     screen.show([Text(), *screen.table(table, table.rows, width=100_000)])
 
@@ -69,7 +68,7 @@ class _Screen:
             for line in lines:
                 line.rstrip()
                 self.console.print(line, soft_wrap=True)
-        _write(capture.get())
+        printing.write(capture.get(), sys.stdout)
 
     def verdict(self, run: Run) -> list[Text]:
         verdict = text.verdict(run)
@@ -90,7 +89,7 @@ class _Screen:
             yield Text()
         yield from (self._brief(finding, ranks) for finding in rest[: self.items])
         if more := len(rest[self.items :]):
-            yield _labelled("", Text(f"and {more:,} more in the report", "dim"))
+            yield _labelled("", _left_out(f"{more:,} more"))
 
     def error(self, run: Run) -> list[Text]:
         if not run.report.get("error"):
@@ -105,7 +104,7 @@ class _Screen:
         for note in run.notes[: self.items]:
             yield from self._field("note", note, 3 if run.status == "clean" else 2, "yellow")
         if more := len(run.notes[self.items :]):
-            yield _labelled("", Text(f"and {text.counted(more, 'more note')} in the report", "dim"))
+            yield _labelled("", _left_out(text.counted(more, "more note")))
 
     def report(self, run: Run) -> Iterator[Text]:
         page = run.path / files.PAGE
@@ -113,8 +112,8 @@ class _Screen:
         yield _labelled("report", Text(text.printable(shown), "bold"))
 
     def table_within(self, table: Table, height: int) -> list[Text]:
-        """As many rows as the screen has room for. The page explains a malformed table."""
-        kept = height - 5  # Its title, head and last line take the rest.
+        """The rows that fit in `height` lines. A malformed table is skipped: the page says why."""
+        kept = height - 5  # The title, the header and the closing remark take five lines.
         if kept < 2:
             return []
         try:
@@ -123,7 +122,7 @@ class _Screen:
         except Exception:
             return []
         if more := len(rows[kept:]):
-            lines.append(Text(f"and {text.counted(more, 'more row')} in the report", "dim"))
+            lines.append(_left_out(text.counted(more, "more row")))
         return [Text(), *lines] if rows else []
 
     def table(self, table: Table, rows: Sequence[Sequence[Any]], width: int) -> list[Text]:
@@ -179,7 +178,7 @@ class _Screen:
                 yield _labelled(label, Text.assemble(slot.ljust(slot_width), line))
                 label = slot = ""
         if more := len(operands) - len(shown):
-            yield _labelled("", Text(f"and {more:,} more in the report", "dim"))
+            yield _labelled("", _left_out(f"{more:,} more"))
 
     def _path(self, finding: Finding) -> Iterator[Text]:
         room = self.width - _LABEL_WIDTH
@@ -210,7 +209,7 @@ class _Screen:
 
     def _wrapped(self, value: Any, width: int, height: int, style: str) -> list[Text]:
         prose = text.printable(_one_line(value)[:4200])
-        # A command in prose ends its sentence. Broken over lines, it could not be copied.
+        # A message may end in a probe-runner command. It is not wrapped, so that it can be copied.
         prose, start, command = prose.partition(": probe-runner ")
         lines = _split_words(Text(prose + start[:1], style), width) if prose else []
         if len(lines) > height:
@@ -220,7 +219,7 @@ class _Screen:
 
 
 def _split_words(line: Text, width: int) -> list[Text]:
-    """Wrap at spaces only, so that a long path overflows whole."""
+    """Wrap at spaces only, so that a path longer than a line is not broken."""
     starts, used, offset = [], 0, 0
     for word in line.plain.split(" "):
         if used and used + cell_len(word) > width:
@@ -233,6 +232,10 @@ def _split_words(line: Text, width: int) -> list[Text]:
 
 def _labelled(label: str, value: Text, style: str = "dim") -> Text:
     return Text.assemble((label, style), " " * (_LABEL_WIDTH - len(label)), value)
+
+
+def _left_out(what: str) -> Text:
+    return Text(f"and {what} in the report", "dim")
 
 
 def _cut(line: Text, width: int) -> None:
@@ -254,17 +257,3 @@ def _column_widths(rows: Sequence[Sequence[str]], width: int) -> list[int]:
     while cap > 8 and sum(min(each, cap) for each in widths) > room:
         cap -= 1
     return [min(each, cap) for each in widths]
-
-
-def _write(output: str) -> None:
-    """Print what stdout can encode. A reader that has left must not change the exit code."""
-    if sys.stdout is None:
-        return
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    try:
-        sys.stdout.write(output.encode(encoding, "backslashreplace").decode(encoding))
-        sys.stdout.flush()
-    except (OSError, ValueError):
-        # Python flushes again at exit, and would fail there with code 120.
-        with contextlib.suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), sys.stdout.fileno())

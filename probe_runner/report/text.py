@@ -58,7 +58,7 @@ def printable_lines(value: Any, limit: int | None = None) -> list[str]:
 
 
 def shortened(text: str, limit: int) -> str:
-    """Cut the middle, since names differ at both ends."""
+    """Cut out the middle, because similar names differ at their start or their end."""
     if len(text) <= limit:
         return text
     tail = (limit - 3) // 2
@@ -79,7 +79,7 @@ def is_number(value: Any) -> bool:
 
 
 def facts(finding: Finding, several_ranks: bool) -> list[tuple[str, str]]:
-    """When and in what a finding arose."""
+    """The step, phase, rank, op, module and record name of a finding, as labels and values."""
     pairs = [
         ("step", finding.step),
         ("phase", finding.phase),
@@ -125,13 +125,13 @@ def operands(finding: Finding) -> list[tuple[str, str, bool]]:
 def worst_operands(
     operands: Sequence[tuple[str, str, bool]], count: int
 ) -> list[tuple[str, str, bool]]:
-    """At most `count`, in their order. Those at fault are the last to go."""
+    """At most `count` operands, in their order. Those at fault are the last to be left out."""
     bad_first = sorted(range(len(operands)), key=lambda index: not operands[index][2])
     return [operands[index] for index in sorted(bad_first[:count])]
 
 
 def both_ends(hops: Sequence[Any], count: int) -> list[Any]:
-    """At most `count` items, one of which stands for the middle of a longer path."""
+    """At most `count` items. The middle of a longer path is replaced by "(N more)"."""
     if len(hops) <= count:
         return list(hops)
     tail = (count - 1) // 2

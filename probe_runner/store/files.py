@@ -1,8 +1,10 @@
 """The names of a run's files, and reading and writing its JSON."""
 
+import contextlib
 import json
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +27,24 @@ FINDINGS = "findings.json"
 MODULES = "modules.json"
 
 
-def write_text(path: Path, text: str) -> None:
-    """Replace a file in one move, so that a kill or a full disk leaves the old one whole."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft to write, which then replaces `path` in one move.
+
+    A kill or a full disk therefore leaves the old file whole.
+    """
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        yield draft
         os.replace(draft, path)
-    except OSError:
+    except BaseException:
         draft.unlink(missing_ok=True)
         raise
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any, indent: int | None = None) -> None:

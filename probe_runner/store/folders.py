@@ -1,14 +1,17 @@
-"""Versioned folders: `<output_dir>/<task>/vNNN`, and the `latest` link beside them."""
+"""Versioned folders: `<output_dir>/<task>/vNNN`, and the `latest` link beside them.
+
+The parent process also asks here how far the job in a folder has got.
+"""
 
 import contextlib
 import fcntl
 import os
 import re
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from probe_runner.errors import UsageError
+from probe_runner.store import files
 
 LATEST = "latest"
 
@@ -37,13 +40,26 @@ def unwritable(folder: Path, error: OSError) -> UsageError:
 def mark_latest(folder: Path) -> None:
     """Point `latest` at this finished run, unless it points at a higher version."""
     link = folder.parent / LATEST
-    draft = folder.parent / f".{LATEST}.{uuid.uuid4().hex}"
-    # Some file systems have no links, and a run is whole without this one.
+    # Errors are ignored: some file systems have no links, and the run does not need this one.
     with contextlib.suppress(OSError), _locked(folder.parent):
         if link.exists() and _number(link.resolve().name) > _number(folder.name):
             return
-        draft.symlink_to(folder.name, target_is_directory=True)
-        os.replace(draft, link)
+        with files.replacing(link) as draft:
+            draft.symlink_to(folder.name, target_is_directory=True)
+
+
+def last_progress(folder: Path, every_rank: bool) -> int:
+    """When a rank of a running job last wrote its state, in nanoseconds, or 0 if none has.
+
+    Without `every_rank`, only rank 0 is looked at.
+    """
+    states = folder.glob(f"{'rank*' if every_rank else 'rank0*'}/{files.STATE}")
+    return max((state.stat().st_mtime_ns for state in states), default=0)
+
+
+def stop_requested(folder: Path) -> bool:
+    """Whether the job or sweep in this folder has been asked to stop."""
+    return (folder / files.STOP).exists()
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from probe_runner.store import files
+from probe_runner.store import files, folders
 
 SWEEPS = "sweeps"
 SUMMARY = "summary.csv"
@@ -32,12 +32,12 @@ class SweepFolder:
         return Progress(**files.read_json(path)) if path.exists() else Progress()
 
     def request_stop(self) -> None:
-        """Reaches the jobs through the disk, wherever the launcher has put them."""
+        """Ask the jobs to stop. A file reaches them on whichever machine they run."""
         with contextlib.suppress(OSError):
             (self.path / files.STOP).touch()
 
     def stop_requested(self) -> bool:
-        return (self.path / files.STOP).exists()
+        return folders.stop_requested(self.path)
 
     def _file(self, number: int) -> Path:
         return self.path / "jobs" / f"{number}.json"

@@ -8,7 +8,7 @@ import pytest
 
 from probe_runner.plugin import Finding, Table
 from probe_runner.report.page import write_page
-from probe_runner.report.terminal import print_summary, print_table
+from probe_runner.report.terminal import print_report, print_table
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def printed(capsys, monkeypatch):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
 
     def summary(run, sections=()):
-        print_summary(run, sections)
+        print_report(run, sections)
         return capsys.readouterr().out.strip()
 
     return summary
@@ -108,7 +108,7 @@ def test_print_table_keeps_every_row_and_whole_paths(capsys):
 
 def test_an_ascii_stdout(stored, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
-    print_summary(stored([Finding("high", "k", "层")]), [Table("t", ["a"], [[1]], "", True)])
+    print_report(stored([Finding("high", "k", "层")]), [Table("t", ["a"], [[1]], "", True)])
     assert rb"\u5c42" in sys.stdout.buffer.getvalue()
 
 
@@ -116,8 +116,8 @@ def test_a_closed_pipe_changes_no_exit_code(stored):
     reader, writer = os.pipe()
     os.close(reader)
     code = (
-        "from probe_runner import load_run; from probe_runner.report.terminal import print_summary;"
-        f"print_summary(load_run({str(stored().path)!r}), [])"
+        "from probe_runner import load_run; from probe_runner.report.terminal import print_report;"
+        f"print_report(load_run({str(stored().path)!r}), [])"
     )
     done = subprocess.run([sys.executable, "-c", code], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)

@@ -19,8 +19,8 @@ MAX_ROWS = 2000
 MAX_COLUMNS = 60
 CELL_LENGTH = 400
 
-_CELL_MARKUP = 19  # Bytes.
-_LEADING = (
+_CELL_MARKUP = 19  # The bytes of HTML around one cell.
+_FIRST_COLUMNS = (
     "rank",
     "step",
     "name",
@@ -52,7 +52,7 @@ class Budget:
 
 
 @dataclass
-class Listing:
+class PageTable:
     """`rows` hold HTML. `numeric` has the indices of the columns that are set flush right."""
 
     columns: list[str]
@@ -61,11 +61,11 @@ class Listing:
     remarks: list[str] = field(default_factory=list)
 
 
-def listing(
+def fitted(
     columns: Sequence[Any], rows: Iterable[Sequence[Any]], total: int, size: int, rest: str = ""
-) -> Listing:
+) -> PageTable:
     """Keep the first rows, up to `size` bytes. `rest` says where the others are."""
-    made = Listing([text.printable(each, 100) for each in columns[:MAX_COLUMNS]], [], set())
+    made = PageTable([text.printable(each, 100) for each in columns[:MAX_COLUMNS]], [], set())
     budget, worded = Budget(size), set()
     for row in itertools.islice(rows, MAX_ROWS):
         values = list(row)
@@ -86,64 +86,68 @@ def listing(
 
 
 class Html(Markup):
-    """A cell that the page made itself. A plugin's own Markup is text like any other."""
+    """A cell that the page made itself. Only these go unescaped: a plugin's Markup does not."""
 
 
 def _html(value: Any) -> Markup:
     return value if isinstance(value, Html) else escape(text.cell(value, CELL_LENGTH))
 
 
-def of_table(table: Table, size: int) -> Listing:
+def of_table(table: Table, size: int) -> PageTable:
     rows = table.rows if isinstance(table.rows, Sequence) else list(table.rows)
-    return listing(list(table.columns), rows, len(rows), size)
+    return fitted(list(table.columns), rows, len(rows), size)
 
 
-def of_matrix(matrix: Matrix, size: int) -> Listing:
+def of_matrix(matrix: Matrix, size: int) -> PageTable:
     pairs = zip(matrix.rows, matrix.cells, strict=True)
     rows = ([str(label), *(_outcome(*cell) for cell in cells)] for label, cells in pairs)
-    return listing(["", *matrix.columns], rows, len(matrix.rows), size)
+    return fitted(["", *matrix.columns], rows, len(matrix.rows), size)
 
 
 def _outcome(outcome: str, words: str) -> Html:
-    # The sign says it too, for those who cannot tell red from green.
+    # The outcome has a sign as well as a colour, for those who cannot tell red from green.
     label = f"{_OUTCOMES[outcome]} {text.printable(words or outcome, 120)}"
     return Html(Markup('<span class="outcome {}">{}</span>').format(outcome, label))
 
 
-def of_records(run: Run, size: int) -> Listing | None:
-    """The first records. In a long run, those that the findings name come before them."""
+def of_records(run: Run, size: int) -> PageTable | None:
+    """The run's first records, preceded by any later record that a finding names."""
     first: list[dict[str, Any]] = []
     named: list[dict[str, Any]] = []
     total = 0
     for batch in run.batches("records"):
-        batch = _for_people(batch)
+        batch = _readable_columns(batch)
         total += batch.num_rows
         room = MAX_ROWS - len(first)
         first += batch.slice(0, room).to_pylist()
         if batch.num_rows > room and len(named) < MAX_ROWS // 10:
-            named += _named(batch.slice(room), run).slice(0, MAX_ROWS // 10).to_pylist()
+            named += _named_by_findings(batch.slice(room), run).slice(0, MAX_ROWS // 10).to_pylist()
     if not total:
         return None
     records = named + first
     columns = [name for name in records[0] if any(row.get(name) is not None for row in records)]
-    columns.sort(key=lambda name: _LEADING.index(name) if name in _LEADING else len(_LEADING))
+    columns.sort(
+        key=lambda name: (
+            _FIRST_COLUMNS.index(name) if name in _FIRST_COLUMNS else len(_FIRST_COLUMNS)
+        )
+    )
     rows = ([_short(name, row.get(name)) for name in columns] for row in records)
     order = "Later records that a finding names come first. " if named else ""
-    return listing(columns, rows, total, size, f"{order}load_run(folder).records has them all.")
+    return fitted(columns, rows, total, size, f"{order}load_run(folder).records has them all.")
 
 
 def _short(column: str, value: Any) -> Any:
     return os.path.basename(value) if column == "file" and isinstance(value, str) else value
 
 
-def _for_people(batch: "pa.RecordBatch") -> "pa.RecordBatch":
+def _readable_columns(batch: "pa.RecordBatch") -> "pa.RecordBatch":
     import pyarrow as pa
 
     opaque = (pa.large_binary(), pa.list_(pa.float64()))
     return batch.select([each.name for each in batch.schema if each.type not in opaque])
 
 
-def _named(batch: "pa.RecordBatch", run: Run) -> "pa.RecordBatch":
+def _named_by_findings(batch: "pa.RecordBatch", run: Run) -> "pa.RecordBatch":
     import pyarrow as pa
     import pyarrow.compute as pc
 
