@@ -6,6 +6,8 @@ from probe_runner.job.session import Session
 from probe_runner.replay.isolation import Guard, isolated
 from probe_runner.tensors import summarize
 from probe_runner.tensors.access import readable, unobserved, write_count
+from probe_runner.tensors.nested import leaves, map_leaves, tensors_in
+from probe_runner.tensors.storage_map import StorageMap
 from probe_runner.tensors.summarizing import begin_summary, finish_summaries
 from probe_runner.tensors.summary import Summary
 
@@ -14,13 +16,17 @@ __all__ = [
     "Guard",
     "Session",
     "Site",
+    "StorageMap",
     "Summary",
     "Update",
     "begin_summary",
     "finish_summaries",
     "isolated",
+    "leaves",
+    "map_leaves",
     "readable",
     "summarize",
+    "tensors_in",
     "unobserved",
     "write_count",
 ]

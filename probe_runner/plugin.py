@@ -1,13 +1,17 @@
 """What a plugin may import without loading torch. `probe_runner.observing` has the rest."""
 
+from probe_runner.capture.user_files import is_user_file
 from probe_runner.config.patterns import Patterns
 from probe_runner.config.schema import escaped, one_of
 from probe_runner.config.settings import Settings
 from probe_runner.errors import UsageError
 from probe_runner.job.coverage import spans
 from probe_runner.job.hooks import Analysis, Task, hookimpl
+from probe_runner.ops.dtypes import dtype_info, is_mask_constant
+from probe_runner.ops.info import OpInfo, op_info
+from probe_runner.ops.names import parse_record, parse_slot
 from probe_runner.report.spreadsheet import write_csv
-from probe_runner.results.findings import Finding, site_details
+from probe_runner.results.findings import Finding, merge_by_site, site_details
 from probe_runner.results.sections import BarChart, Heatmap, LineChart, Matrix, Section, Table
 from probe_runner.store.run import Run, load_run
 
@@ -18,6 +22,7 @@ __all__ = [
     "Heatmap",
     "LineChart",
     "Matrix",
+    "OpInfo",
     "Patterns",
     "Run",
     "Section",
@@ -25,10 +30,17 @@ __all__ = [
     "Table",
     "Task",
     "UsageError",
+    "dtype_info",
     "escaped",
     "hookimpl",
+    "is_mask_constant",
+    "is_user_file",
     "load_run",
+    "merge_by_site",
     "one_of",
+    "op_info",
+    "parse_record",
+    "parse_slot",
     "site_details",
     "spans",
     "write_csv",

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 
@@ -18,3 +19,12 @@ def earlier_objects_hidden():
     """A probe looks through all objects as it starts. Those of other tests only slow it down."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def torch_settings_restored():
+    """A trainer that runs in this process may switch on deterministic algorithms for good."""
+    yield
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(False)

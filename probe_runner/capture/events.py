@@ -1,17 +1,14 @@
 """The events that a task subscribes to."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from probe_runner.capture.sites import Site
-
-Slots = list[tuple[str, torch.Tensor]]
-
-MAX_NESTING = 8
+from probe_runner.ops.info import OpInfo
+from probe_runner.tensors.nested import Slots, slots
 
 
 class Call:
@@ -21,6 +18,10 @@ class Call:
 
     kind      `module`, `api` (custom autograd functions too) or `kernel`
     name      the record name; `op` is the function's name or the module's class
+    family    the first word of the name, such as `Module`, `Tensor`, `Autograd` or `Aten`
+    info      what kind of op it is; nothing is known of a module or a custom function
+    is_backward  whether it is named `backward`; a forward that a checkpoint repeats is not
+    custom    whether the user or a library wrote it: a module, custom function or custom op
     module    the innermost module's path: "" for the outermost, None outside any
     site      the user's file, line and stack; for a backward, those of its forward
     parent    the call that this one runs in
@@ -28,7 +29,7 @@ class Call:
     selected  whether `scope`, `include` and `exclude` let it through
     func      what is called with `args` and `kwargs`; None for a module's or API call's backward
     result    what it returned; `after_call` may replace it in a forward
-    written   the arguments that it writes to; for an API call, only if it returns none of them
+    written   the arguments that it changes in place, as far as its schema or name tells
     collective  whether it communicates; results that arrive later are not among its `outputs`
     memo      the task's own, to carry something from `before_call` to later events
 
@@ -40,7 +41,7 @@ class Call:
     # Defaults on the class, because thousands of calls are made at each step.
     forward: "Call | None" = None
     selected = True
-    collective = False
+    collective = is_backward = custom = False
     memo: Any = None
     func: Any = None
     args: Sequence[Any] = ()
@@ -55,6 +56,8 @@ class Call:
         kind: str,
         name: str,
         op: str,
+        family: str,
+        info: OpInfo,
         phase: str,
         step: int,
         module: str | None,
@@ -64,6 +67,8 @@ class Call:
         self.kind = kind
         self.name = name
         self.op = op
+        self.family = family
+        self.info = info
         self.phase = phase
         self.step = step
         self.module = module
@@ -88,9 +93,14 @@ class Call:
         """The returned tensors, and then the arguments that were written and not returned."""
         if self._outputs is None:
             self._outputs = result_slots(self.result)
-            if self.written and (len(self.written) > 1 or self.written[0][1] is not self.result):
+            if self.written and self._may_hide_a_result():
                 self._outputs += self._written_only(self._outputs)
         return self._outputs
+
+    def _may_hide_a_result(self) -> bool:
+        if self.kind == "api":  # An API call that returns tensors has no other outputs.
+            return self.result is None or isinstance(self.result, int)
+        return len(self.written) > 1 or self.written[0][1] is not self.result
 
     def _written_only(self, returned: Slots) -> Slots:
         known = {id(tensor) for _, tensor in returned}
@@ -160,27 +170,3 @@ def result_slots(result: Any) -> Slots:
     if isinstance(result, torch.Tensor):
         return [("output.0", result)]
     return slots("output", result)
-
-
-def slots(prefix: str, value: Any, depth: int = 0) -> Slots:
-    """The tensors in nested lists, mappings and dataclasses, each with a name like `input.0.1`."""
-    found = []
-    for key, item in _items(value):
-        if isinstance(item, torch.Tensor):
-            found.append((f"{prefix}.{key}", item))
-        elif type(item) not in _PLAIN and depth < MAX_NESTING:
-            found += slots(f"{prefix}.{key}", item, depth + 1)
-    return found
-
-
-_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size})
-
-
-def _items(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return enumerate(value)
-    if isinstance(value, dict | Mapping):
-        return value.items()
-    if dataclasses.is_dataclass(type(value)):
-        return [(each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value)]
-    return ()

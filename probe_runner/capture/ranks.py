@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from probe_runner.ops.dtypes import dtype_info
+
 
 class World:
     """Asks torch.distributed, because `mp.spawn` sets no RANK, and remembers the answer."""
@@ -30,7 +32,7 @@ def describe_runtime() -> dict[str, Any]:
         "device": device,
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
-        "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+        "default_dtype": dtype_info(torch.get_default_dtype()).name,
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
         "matmul_precision": _matmul_precision(),
     }

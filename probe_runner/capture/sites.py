@@ -2,16 +2,11 @@
 
 import os
 import sys
-import sysconfig
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-import torch
+from probe_runner.capture.user_files import is_user_file
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_DEMO = _PACKAGE + "demo.py"
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _MAX_CACHED = 50_000
 
 Frame = tuple[str, int, str]
@@ -28,18 +23,11 @@ class Site(NamedTuple):
 _NOWHERE = Site(None, None, ())
 
 
-def is_own_file(file: str) -> bool:
-    return file.startswith(_PACKAGE) and file != _DEMO
-
-
 class _UserFiles(dict[str, str | None]):
     """Maps a code object's file name to its full path, or to None if it is not the user's."""
 
     def __missing__(self, file: str) -> str | None:
-        installed = "site-packages" in file or "dist-packages" in file
-        standard = file.startswith((_STANDARD_LIBRARY, "<frozen ")) and not installed
-        standard = standard or file.endswith("typing_extensions.py")  # Its wrappers, around torch.
-        if standard or file.startswith((_TORCH, "<eval_with_key>")) or is_own_file(file):
+        if not is_user_file(file):
             self[file] = None
         else:
             self[file] = file if file.startswith("<") else os.path.abspath(file)

@@ -17,6 +17,8 @@ from probe_runner.capture.sites import SiteFinder
 from probe_runner.capture.steps import Clock
 from probe_runner.config.patterns import Ranges
 from probe_runner.config.settings import Settings
+from probe_runner.ops.info import OpInfo
+from probe_runner.tensors.queue import ReadingQueue
 
 _KINDS = {"L0": ("module",), "L1": ("api",), "L2": ("kernel",), "mix": ("module", "api")}
 
@@ -56,6 +58,7 @@ class Tracker:
         self.backwards: dict[Call, Call] = {}  # Of the backward that is running.
         self.modes = Modes()
         self.world = World()
+        self.readings = ReadingQueue()
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.running = True
         self.watching = self.closing = False
@@ -95,6 +98,7 @@ class Tracker:
             self.owner.failed(error)
         finally:
             thread.busy = was_busy
+            self.readings.forget()
         if self.interruption is not None and not was_busy and not self.closing:
             interruption, self.interruption = self.interruption, None
             interruption()
@@ -134,13 +138,17 @@ class Tracker:
             return "optimizer"
         return "forward"
 
-    def open_call(self, kind: str, name: str, op: str, module: str | None = None) -> Call:
+    def open_call(
+        self, kind: str, name: str, op: str, family: str, info: OpInfo, module: str | None = None
+    ) -> Call:
         """A module's or API function's forward call, inside whatever is running."""
         parent = self.thread.call
         if module is None and parent is not None:
             module = parent.module
         site = self.sites.here(parent.site if parent else None)
-        call = Call(kind, name, op, self.phase(), self.clock.step, module, site, parent)
+        call = Call(
+            kind, name, op, family, info, self.phase(), self.clock.step, module, site, parent
+        )
         self.select(call, call)
         return call
 
@@ -151,10 +159,10 @@ class Tracker:
             head, _, tail = forward.name.rpartition(".forward")
             parent = forward.parent and self.backward_of(forward.parent)
             call = self.backwards[forward] = Call(
-                forward.kind, f"{head}.backward{tail}", forward.op, "backward", self.clock.step,
-                forward.module, forward.site, parent,
+                forward.kind, f"{head}.backward{tail}", forward.op, forward.family, forward.info,
+                "backward", self.clock.step, forward.module, forward.site, parent,
             )  # fmt: skip
-            call.forward = forward
+            call.forward, call.is_backward, call.custom = forward, True, forward.custom
         return call
 
     def select(self, call: Call, named_by: Call | None) -> None:

@@ -23,6 +23,7 @@ class Session:
         self.settings = tracker.settings
         self._tracker = tracker
         self._writer = writer
+        self.readings = tracker.readings
 
     def subscribe(self, *, views: bool = True, **handlers: Callable[..., None]) -> None:
         """Take the keywords of `Handlers`. Only the capture that they need is switched on."""

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from probe_runner.capture.events import result_slots, slots
+from probe_runner.capture.events import result_slots
+from probe_runner.tensors.nested import slots
 
 _set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
 

@@ -3,11 +3,16 @@
 import dataclasses
 import linecache
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from probe_runner.capture.events import Call
 
 SEVERITIES = ("critical", "high", "medium", "info")
+# Loading the data counts as a part of the forward.
+_PHASE_ORDER: dict[str | None, int] = {"backward": 1, "optimizer": 2}
 
 
 @dataclass
@@ -32,10 +37,30 @@ class Finding:
     file: str | None = None
     line: int | None = None
     details: dict[str, Any] = field(default_factory=dict)
+    task: str | None = None  # The core fills it in.
 
     def __post_init__(self) -> None:
         if self.severity not in SEVERITIES:
             raise ValueError(f"severity {self.severity!r} is not one of {', '.join(SEVERITIES)}")
+
+    @classmethod
+    def at(cls, call: "Call", severity: str, kind: str, message: str, **details: Any) -> "Finding":
+        """A finding that points at a call, and quotes its source."""
+        file, line, stack = call.site
+        return cls(
+            severity, kind, message, None, call.step, call.phase, call.name, call.op, call.module,
+            file, line, {**site_details(file, line, stack), **details},
+        )  # fmt: skip
+
+    @property
+    def site(self) -> Hashable:
+        """Equal for findings about one op of one source line, in any step, layer or rank."""
+        return (self.file, self.line, self.op, self.phase) if self.file else (self.name, self.phase)
+
+    @property
+    def moment(self) -> tuple[int, int]:
+        """Sorts findings by step, and within a step by phase."""
+        return self.step or 0, _PHASE_ORDER.get(self.phase, 0)
 
     def __getitem__(self, key: str) -> Any:
         """Read a field as in report.json, so that one piece of code serves both."""
@@ -58,6 +83,25 @@ def site_details(file: str | None, line: int | None, stack: Sequence[Any] = ()) 
     around = range(max(line - 3, 1), min(line + 2, len(lines)) + 1)
     excerpt = [(number, lines[number - 1].rstrip()[:400]) for number in around]
     return {"source": lines[line - 1].strip()[:400], "excerpt": excerpt, "stack": list(stack)}
+
+
+def merge_by_site(
+    findings: Iterable[Finding], key: Callable[[Finding], Hashable] | None = None
+) -> list[Finding]:
+    """Keep a copy of the first finding of each kind at each site, or of the first with each `key`.
+
+    Its `details` get the total `count`, and the `ranks` that had it.
+    """
+    merged: dict[Hashable, Finding] = {}
+    for finding in findings:
+        group = key(finding) if key else (finding.kind, finding.site)
+        if group not in merged:
+            details = {**finding.details, "count": 0, "ranks": []}
+            merged[group] = dataclasses.replace(finding, details=details)
+        details = merged[group].details
+        details["count"] += finding.details.get("count", 1)
+        details["ranks"] = sorted({*details["ranks"], finding.rank} - {None})
+    return list(merged.values())
 
 
 def by_importance(findings: Iterable[Finding]) -> list[Finding]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from probe_runner.ops.dtypes import dtype_info
 from probe_runner.tensors import recent
 from probe_runner.tensors.access import unobserved
 from probe_runner.tensors.summary import Summary
@@ -94,7 +95,7 @@ def _encoding(dtype: torch.dtype) -> Encoding | None:
     if dtype.is_complex or (dtype.itemsize > 2 and dtype not in _READ_DIRECTLY):
         return None
     table = _NO_TABLE if dtype in _READ_DIRECTLY else _words_by_pattern(dtype)
-    name, narrow = str(dtype).removeprefix("torch."), dtype.itemsize < 4 or dtype is torch.float32
+    name, narrow = dtype_info(dtype).name, dtype.itemsize < 4 or dtype is torch.float32
     return Encoding(name, dtype.itemsize, table, dtype.is_floating_point, narrow)
 
 

@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 import torch
 
+from probe_runner.ops.dtypes import dtype_info
 from probe_runner.tensors.summary import Summary
 from probe_runner.tensors.totals import (
     KEYS,
@@ -38,7 +39,7 @@ Tensor = torch.Tensor
 Positions = int | Tensor
 
 
-@dataclass(slots=True)
+@dataclass(eq=False)
 class PendingSummary:
     """A tensor's sums, still on its device: a row of totals and sketch for each piece."""
 
@@ -47,6 +48,7 @@ class PendingSummary:
     shape: tuple[int, ...]
     implicit_zeros: int
     rows: list[Tensor]
+    result: Summary | None = None  # Once it is finished.
 
 
 def begin(tensor: Tensor) -> PendingSummary:
@@ -60,7 +62,7 @@ def begin(tensor: Tensor) -> PendingSummary:
         piece = piece.cpu() if piece.is_mps else piece
         rows.append(_reduce(piece, start if positions is None else positions[start:end]))
         start = end
-    dtype = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_info(tensor.dtype).name
     shape = tuple(tensor.shape)
     return PendingSummary(str(tensor.device), dtype, shape, tensor.numel() - start, rows)
 

@@ -1,6 +1,7 @@
 """Chooses the path that summarizes a tensor."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -45,10 +46,12 @@ def begin_summary(tensor: torch.Tensor, fused: bool = True) -> Summary | Pending
 
 def finish_summaries(begun: Sequence[Summary | PendingSummary]) -> list[Summary]:
     """Complete what `begin_summary` returned, with one copy from each device."""
-    pending = [each for each in begun if isinstance(each, PendingSummary)]
-    with unobserved():
-        finished = iter(device.finish(pending))
-    return [each if isinstance(each, Summary) else next(finished) for each in begun]
+    pending = [each for each in begun if isinstance(each, PendingSummary) and each.result is None]
+    if pending := list(dict.fromkeys(pending)):
+        with unobserved():
+            for each, summary in zip(pending, device.finish(pending), strict=True):
+                each.result, each.rows = summary, []
+    return [cast(Summary, getattr(each, "result", each)) for each in begun]
 
 
 def _reduce_on_cpu(tensor: torch.Tensor) -> Summary:

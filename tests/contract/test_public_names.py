@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import re
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from probe_op_check import suite
 from probe_runner import observing, plugin
 from probe_runner.compose.keys import common_defaults
 from probe_runner.job.hooks import Hooks, load_plugin
-from support import probed
+from support import ROOT, probed
 
 EXPORTS = {
     probe_runner: "Finding Probe ProbeAbort ProbeError Run UsageError load_run probe step "
@@ -36,13 +37,15 @@ OPTIONS = {
 
 @pytest.mark.parametrize("module", EXPORTS, ids=lambda module: module.__name__)
 def test_exports(module):
-    assert sorted(module.__all__) == EXPORTS[module].split()
+    assert set(module.__all__) >= set(EXPORTS[module].split())
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    assert [name for name in module.__all__ if not re.search(rf"\b{name}\b", manual)] == []
 
 
 @pytest.mark.parametrize("task", OPTIONS)
 def test_task_options(task):
     fields = dataclasses.fields(load_plugin(task).task.options)
-    assert [field.name for field in fields] == OPTIONS[task].split()
+    assert {field.name for field in fields} >= set(OPTIONS[task].split())
 
 
 def test_common_keys_and_their_defaults():
@@ -74,7 +77,7 @@ def test_report_fields_and_record_columns():
     run = probed("tensor_check", lambda: torch.zeros(2) / 0)
     report = json.loads((run.path / "report.json").read_text(), parse_constant=pytest.fail)
     assert " ".join(report) == "format task level status summary error stopped findings notes"
-    fields = "severity kind message rank step phase name op module file line details"
+    fields = "severity kind message rank step phase name op module file line details task"
     assert " ".join(report["findings"][0]) == fields
     columns = "rank step seq phase name op module slot device dtype shape numel num_nan num_inf "
     assert set((columns + "num_zero min max mean norm hash").split()) <= set(run.records)

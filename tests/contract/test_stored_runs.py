@@ -29,6 +29,7 @@ def test_a_format_1_run_loads(task):
     assert (run.findings[0].kind, len(run.records)) == EXPECTED[task]
     assert run.environment["python"]
     stored = json.loads((run.path / "report.json").read_text())["findings"]
+    stored = [{**each, "task": None} for each in stored]
     assert [vars(finding) for finding in run.findings] == stored
 
 

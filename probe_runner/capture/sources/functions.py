@@ -9,11 +9,14 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from probe_runner.capture.autograd_nodes import next_node_number
-from probe_runner.capture.events import Call, slots
+from probe_runner.capture.events import Call
 from probe_runner.capture.graph_recording import is_tracing
 from probe_runner.capture.patches import wrap
 from probe_runner.capture.sources.calls import CallRunner
 from probe_runner.capture.tracker import Tracker
+from probe_runner.ops.info import OpInfo, is_in_place, op_info
+from probe_runner.ops.schemas import function_info, is_custom
+from probe_runner.tensors.nested import Slots, slots
 
 # Calls that compute no tensor. Leaving them out early saves reading their arguments.
 _NOT_RECORDED = frozenset(
@@ -30,10 +33,13 @@ _ALWAYS_ASYNC = frozenset({"isend", "irecv"})
 
 
 class _Label(NamedTuple):
+    """What all the calls of one function have in common."""
+
     stem: str
     op: str
-    collective: bool
-    writes_first: bool
+    family: str
+    info: OpInfo
+    custom: bool
 
 
 class _Labels(dict[Any, _Label | None]):
@@ -46,12 +52,14 @@ def _label(func: Any) -> _Label | None:
     op = getattr(func, "__name__", type(func).__name__).partition(".")[0]
     if op == "__get__":
         op = getattr(func.__self__, "__name__", "")
-        return _Label(f"Tensor.{op}", op, False, False) if op in _VIEW_PROPERTIES else None
+        if op not in _VIEW_PROPERTIES:
+            return None
+        return _Label(f"Tensor.{op}", op, "Tensor", OpInfo(op.lower(), "view"), False)
     if op in _NOT_RECORDED or op.startswith("is_"):
         return None
-    family = _family(func, op)
-    in_place = op == "__setitem__" or op.endswith("_") and not op.endswith("__")
-    return _Label(f"{family}.{op}", op, family == "Distributed", in_place)
+    family, custom = _family(func, op), is_custom(func)
+    info = OpInfo(op, in_place=is_in_place(op)) if custom else function_info(op, family)
+    return _Label(f"{family}.{op}", op, family, info, custom)
 
 
 def _family(func: Any, op: str) -> str:
@@ -81,12 +89,9 @@ class ApiSource(TorchFunctionMode):
         if not label or call is None:
             self._tracker.unrecorded_calls += 1
             return func(*args, **kwargs)
-        call.collective = label.collective
-        if label.collective:
-            return self._runner.run(call, func, args, kwargs, _mark_received)
-        writes = label.writes_first or "out" in kwargs
-        mark = _mark_written if writes and self._tracker.wants_calls else None
-        return self._runner.run(call, func, args, kwargs, mark)
+        return self._runner.run(
+            call, func, args, kwargs, _mark_received if call.collective else None
+        )
 
     def _open(self, label: _Label, func: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
         tracker = self._tracker
@@ -99,8 +104,13 @@ class ApiSource(TorchFunctionMode):
 
     def _new_call(self, label: _Label, func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
         number = self._tracker.clock.count(label.stem)
-        call = self._tracker.open_call("api", f"{label.stem}.{number}.forward", label.op)
-        call.func, call.args, call.kwargs = func, args, kwargs
+        name = f"{label.stem}.{number}.forward"
+        call = self._tracker.open_call("api", name, label.op, label.family, label.info)
+        call.func, call.args, call.kwargs, call.custom = func, args, kwargs, label.custom
+        if label.family == "Distributed":
+            call.collective = True
+        elif kwargs or label.info.in_place:
+            call.written = _written(call)
         return call
 
     def install_custom_functions(self, undo: ExitStack) -> None:
@@ -118,7 +128,8 @@ class ApiSource(TorchFunctionMode):
         def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_tracing():
                 return original(cls, *args, **kwargs)
-            label = _Label(f"Autograd.{cls.__name__}", cls.__name__, False, False)
+            op = cls.__name__
+            label = _Label(f"Autograd.{op}", op, "Autograd", op_info(op, "Autograd"), True)
             call = self._open(label, cls.apply, args, kwargs)
             if call is None:
                 return original(cls, *args, **kwargs)
@@ -129,11 +140,19 @@ class ApiSource(TorchFunctionMode):
         return apply
 
 
-def _mark_written(call: Call) -> None:
-    if call.result is None:
-        call.written = slots(
-            "input", [call.kwargs["out"]] if "out" in call.kwargs else call.args[:1]
-        )
+def _written(call: Call) -> Slots:
+    """A function has no schema, so its name and keywords must tell what it changes."""
+    args, kwargs, name = call.args, call.kwargs, call.info.name
+    if kwargs.get("out") is not None:
+        return slots("input", {"out": kwargs["out"]})
+    if call.info.in_place or kwargs.get("inplace") is True:
+        # The functions of nn.init pass their tensor by keyword.
+        return slots("input", args[:1] or dict(list(kwargs.items())[:1]))
+    if name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
+        return slots("input", dict(list(enumerate(args))[1:2]))
+    if name == "batch_norm" and kwargs.get("training") is True:
+        return slots("input", dict(list(enumerate(args))[1:3]))
+    return []
 
 
 def _mark_received(call: Call) -> None:

@@ -13,6 +13,7 @@ import torch
 from probe_runner.capture.autograd_nodes import next_node_number
 from probe_runner.capture.events import Call, result_slots
 from probe_runner.capture.tracker import Tracker
+from probe_runner.ops.names import parse_slot
 from probe_runner.tensors.access import readable, unobserved
 
 _AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -238,9 +239,9 @@ def _runs_in(call: Call, outer: Call) -> bool:
 
 
 def _gradient_slot(slot: str) -> str:
-    kind, _, key = slot.partition(".")
-    return f"parameter_grad.{key}" if kind == "parameter" else f"output.{key}"
+    role, key = parse_slot(slot)
+    return f"parameter_grad.{key}" if role == "parameter" else f"output.{key}"
 
 
 def _incoming_slot(slot: str) -> str:
-    return "input" + slot.removeprefix("output")
+    return f"input.{parse_slot(slot).key}"

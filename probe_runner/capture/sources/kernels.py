@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from probe_runner.capture.events import Call, Slots, slots
+from probe_runner.capture.events import Call
 from probe_runner.capture.sources.backward import ENGINE_CODE
 from probe_runner.capture.tracker import Tracker
+from probe_runner.ops.info import OpInfo
+from probe_runner.ops.schemas import is_custom, kernel_info, written_arguments
+from probe_runner.tensors.nested import Slots, slots
 
 _current_node = torch._C._current_autograd_node
 _dispatch_mode = torch._C._get_dispatch_mode
@@ -28,6 +31,8 @@ class _Kernel(NamedTuple):
     stem: str
     written: tuple[tuple[int, str], ...]
     collective: bool
+    custom: bool
+    info: OpInfo
     is_view: bool
 
 
@@ -35,22 +40,10 @@ def _describe(func: Any) -> _Kernel | None:
     if func.namespace in ("profiler", "prim"):
         return None
     op = func.__name__.partition(".")[0]
-    schema = getattr(func, "_schema", None)
-    if schema is None:  # A higher-order operator such as torch.cond.
-        return _Kernel(op, f"Aten.{op}", (), False, False)
-    # SchemaInfo knows of writes that the schema hides, such as batch norm's running statistics.
-    info = torch._C._SchemaInfo(schema)
-    names = [argument.name for argument in schema.arguments]
-    written = tuple((index, name) for index, name in enumerate(names) if info.is_mutable(name))
+    info, written = kernel_info(func), written_arguments(func)
     collective = "c10d" in func.namespace or func.namespace == "_dtensor"
-    return _Kernel(op, f"Aten.{op}", written, collective, _only_views(func, op))
-
-
-def _only_views(func: Any, op: str) -> bool:
-    # `lift_fresh` brings in data, and composites such as `to` are declared as views but may copy.
-    if not func.is_view or op == "lift_fresh":
-        return op == "_unsafe_view"
-    return not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    is_view = info.role == "view" and not written
+    return _Kernel(op, f"Aten.{op}", written, collective, is_custom(func), info, is_view)
 
 
 class KernelSource(TorchDispatchMode):
@@ -134,7 +127,7 @@ class KernelSource(TorchDispatchMode):
     def _open(self, kernel: _Kernel) -> Call:
         tracker = self._tracker
         parent, forward = tracker.thread.call, None
-        if parent is not None and parent.kind == "api" and not parent.name.startswith("Autograd"):
+        if parent is not None and parent.kind == "api" and parent.family != "Autograd":
             phase, site = parent.phase, parent.site
         elif (phase := tracker.phase()) == "backward" and parent is None:
             forward, parent = self._differentiated()
@@ -146,8 +139,11 @@ class KernelSource(TorchDispatchMode):
         direction = "backward" if phase == "backward" else "forward"
         name = f"{kernel.stem}.{tracker.clock.count(kernel.stem + direction)}.{direction}"
         module = parent.module if parent else None
-        call = Call("kernel", name, kernel.op, phase, tracker.clock.step, module, site, parent)
-        call.forward = forward
+        step = tracker.clock.step
+        call = Call(
+            "kernel", name, kernel.op, "Aten", kernel.info, phase, step, module, site, parent
+        )
+        call.forward, call.is_backward, call.custom = forward, phase == "backward", kernel.custom
         return call
 
     def _differentiated(self) -> tuple[Call | None, Call | None]:

@@ -17,6 +17,7 @@ from probe_runner.capture.patches import wrap
 from probe_runner.capture.sources.calls import CallRunner
 from probe_runner.capture.sources.optimizers import OptimizerSource
 from probe_runner.capture.tracker import Tracker
+from probe_runner.ops.info import op_info
 
 _HAVE_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
@@ -71,8 +72,9 @@ class ModuleSource:
             return None
         op = class_name(module)
         stem = f"Module.{path}.{op}.forward" if path else f"Module.{op}.forward"
-        call = tracker.open_call("module", f"{stem}.{tracker.clock.count(stem)}", op, path)
-        call.func, call.args, call.kwargs = module, args, kwargs
+        name = f"{stem}.{tracker.clock.count(stem)}"
+        call = tracker.open_call("module", name, op, "Module", op_info(op, "Module"), path)
+        call.func, call.args, call.kwargs, call.custom = module, args, kwargs, True
         return call
 
     def _model_called(self, module: nn.Module) -> None:

@@ -1,0 +1,35 @@
+"""Tells the user's source files from torch's, Python's and ours. It does not load torch."""
+
+import importlib.util
+import os
+import sysconfig
+from functools import cache
+from pathlib import PurePath
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_DEMO = _PACKAGE + "demo.py"
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+def is_user_file(file: str) -> bool:
+    """Whether a finding may point at this file. A library such as transformers counts too."""
+    if file.startswith((_STANDARD_LIBRARY, "<frozen ")) and not is_installed(file):
+        return False
+    if file.endswith("typing_extensions.py"):  # torch wraps its deprecated functions with it.
+        return False
+    return not (file.startswith((_torch_folder(), "<eval_with_key>")) or is_own_file(file))
+
+
+def is_own_file(file: str) -> bool:
+    return file.startswith(_PACKAGE) and file != _DEMO
+
+
+def is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
+
+
+@cache
+def _torch_folder() -> str:
+    spec = importlib.util.find_spec("torch")
+    assert spec is not None and spec.origin is not None
+    return os.path.dirname(spec.origin) + os.sep

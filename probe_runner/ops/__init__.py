@@ -1,0 +1,1 @@
+"""Facts about operations, dtypes and record names. Only `schemas.py` loads torch."""

@@ -1,0 +1,64 @@
+"""The one place where tasks ask for readings of a tensor, so that no two read it twice."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from probe_runner.tensors.device import PendingSummary
+from probe_runner.tensors.scanning import screen
+from probe_runner.tensors.summarizing import begin_summary, finish_summaries
+from probe_runner.tensors.summary import Summary
+
+Begun = Summary | PendingSummary
+
+
+class ReadingQueue:
+    """A reading is shared by all the handlers of one event, and is then forgotten.
+
+    None of the user's code runs during an event. After it, a tensor may be written through a raw
+    pointer, which leaves no sign, so an older reading could hide a NaN.
+    """
+
+    def __init__(self) -> None:
+        # By the tensor's id. The weak reference tells whether the id still means that tensor.
+        self._norms: dict[int, tuple[weakref.ref[torch.Tensor], float]] = {}
+        self._summaries: dict[int, tuple[weakref.ref[torch.Tensor], Any]] = {}
+        self._on_devices: weakref.WeakSet[PendingSummary] = weakref.WeakSet()
+
+    def norm(self, values: torch.Tensor) -> float:
+        """The norm of what `readable` returned. It is not finite if a value is not, or is huge.
+
+        This waits for the tensor's device.
+        """
+        known = self._norms.get(id(values))
+        if known is not None and known[0]() is values:
+            return known[1]
+        norm = screen(values)
+        self._norms[id(values)] = weakref.ref(values), norm
+        return norm
+
+    def summary(self, tensor: torch.Tensor) -> Begun | None:
+        """Begin a summary, which `finish` completes. None if the tensor cannot be read."""
+        known = self._summaries.get(id(tensor))
+        if known is not None and known[0]() is tensor:
+            return known[1]
+        begun = begin_summary(tensor)
+        self._summaries[id(tensor)] = weakref.ref(tensor), begun
+        if type(begun) is PendingSummary:
+            self._on_devices.add(begun)
+        return begun
+
+    def finish(self, begun: Sequence[Begun]) -> list[Summary]:
+        """Complete summaries. Those that other tasks wait for come in the same copy to the host."""
+        if not any(type(each) is PendingSummary and each.result is None for each in begun):
+            return finish_summaries(begun)
+        others = list(self._on_devices)
+        self._on_devices.clear()
+        return finish_summaries([*begun, *others])[: len(begun)]
+
+    def forget(self) -> None:
+        """Called after each event."""
+        self._norms.clear()
+        self._summaries.clear()
