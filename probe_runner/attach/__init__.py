@@ -5,9 +5,10 @@ from pathlib import Path
 
 RUN_VARIABLE = "PROBE_RUNNER_RUN"
 
-# The probe's small allocations leave the top of glibc's heap free after each backward. It would be
-# given back to the system and faulted in again, which doubles a training step's page faults.
-# Setting one threshold freezes the other, so that one gets the value that it would have grown to.
+# Because of the probe's small allocations, the top of glibc's heap is free after each backward.
+# glibc would return that memory to the system and fault it in again, which doubles a step's page
+# faults. A high trim threshold prevents that. Setting it also stops glibc from raising its mmap
+# threshold as needed, so the mmap threshold is set to the value that it would have reached.
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(256 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 

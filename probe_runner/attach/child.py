@@ -1,4 +1,4 @@
-"""The probe's life in a process that the command line started: from `import torch` to its exit."""
+"""Runs the probe in a process of the command, from its `import torch` to its exit."""
 
 import atexit
 import multiprocessing
@@ -32,7 +32,7 @@ def attach() -> None:
 def _observe(forked: bool) -> bool:
     folder = Path(os.environ[RUN_VARIABLE])
     try:
-        # Exit code 0, or torchrun would take a requested stop for a crash, and restart the rank.
+        # A requested stop exits 0. torchrun would take any other code for a crash, and restart.
         observation = Observation(stored_job(Run(folder)), folder, lambda *_: StopRun(0))
         observation.start(existing_objects=forked, reseed=not forked)
     except Exception:
@@ -44,6 +44,7 @@ def _observe(forked: bool) -> bool:
 
 
 def _observe_forked(_: object) -> None:
+    # A DataLoader's worker, which runs `_worker_loop`, is not observed.
     target = getattr(multiprocessing.current_process(), "_target", None)
     if getattr(target, "__name__", "") != "_worker_loop" and _observe(forked=True):
         # A forked process leaves through os._exit, which skips atexit.
@@ -53,7 +54,7 @@ def _observe_forked(_: object) -> None:
 def _close() -> None:
     if (observation := current()) is not None:
         if signal.getsignal(signal.SIGTERM) is _on_termination:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The process is leaving anyway.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # So that it cannot cut the flush short.
         observation.close(getattr(sys, "last_value", None))
 
 
@@ -64,8 +65,8 @@ def _flush_on_termination() -> None:
 
 def _on_termination(number: int, frame: FrameType | None) -> None:
     if signal.getsignal(number) is not _on_termination:
-        return  # The script's own handler chained to this one, and the script decides what follows.
-    # Slurm, torchrun and the parent each send one, and a second must not cut the flush short.
+        return  # The script's own handler called this one, so the script decides what follows.
+    # Slurm, torchrun and the parent each send SIGTERM. A second must not cut the flush short.
     signal.signal(number, signal.SIG_IGN)
 
     def flush_and_die() -> None:

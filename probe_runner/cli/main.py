@@ -38,14 +38,14 @@ def main(words: Sequence[str] | None = None) -> int:
         say("Interrupted.")
         return int(ExitCode.FAILED)
     except Exception:
-        # Left to Python, this would exit 1, which means findings.
+        # An uncaught exception would exit 1, which is our exit code for findings.
         sys.excepthook(*sys.exc_info())
         say("The probe failed, through no fault of the script.")
         return int(ExitCode.FAILED)
 
 
 def _dispatch(given: Arguments) -> int:
-    # Each branch imports its own share, which keeps `--help` and refusals quick.
+    # Each branch imports only what it needs, which keeps `--help` and refusals quick.
     if given.help or given.version:
         show(help_text(given.overrides) if given.help else version())
         return ExitCode.CLEAN
@@ -109,7 +109,7 @@ def _parser() -> _Parser:
     parser.add_argument("--version", action="store_true")
     parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--cfg", "-c", choices=("job", "hydra", "all"))
-    parser.add_argument("--resolve", action="store_true")  # Hydra's flag; --cfg job always does.
+    parser.add_argument("--resolve", action="store_true")  # Ignored: `--cfg job` always resolves.
     parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
     parser.add_argument("--config-name", "-cn")
     parser.add_argument("--report")

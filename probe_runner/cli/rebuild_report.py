@@ -21,7 +21,7 @@ def rebuild_report(path: str) -> int:
     from probe_runner.report.terminal import print_report
 
     folder = Path(path).expanduser().resolve()
-    # load_run has the words for a wrong path, but would refuse a damaged report.
+    # load_run explains a wrong path well, but it also refuses a damaged report, which we replace.
     run = Run(folder) if (folder / files.JOB).is_file() else load_run(path)
     try:
         run, analysis = conclude_again(run)
@@ -37,7 +37,8 @@ def conclude_again(run: Run) -> tuple[Run, Analysis]:
     """Write a stored job's reports, keeping how it ended."""
     ending, reported = _stored_ending(run), (run.path / files.REPORT).exists()
     job = jobs.stored_job(run)
-    # The analysis is all of such a task's work. If that was cut short, it is not started anew.
+    # A task that runs no script does all its work in the analysis. If that work was interrupted,
+    # the report says so, and the work is not started again.
     if not job.plugin.task.needs_entrypoint:
         ending = ending if reported else _NO_ENDING
         if ending.status != "finished":
@@ -51,7 +52,7 @@ def conclude_again(run: Run) -> tuple[Run, Analysis]:
 
 
 def _earlier_verdict(run: Run) -> list[Finding] | None:
-    """The findings of the present report, or None if it says nothing that is worth keeping."""
+    """The old report's findings. None if it is damaged, or has none because the job failed."""
     with contextlib.suppress(UsageError):
         if run.findings or run.status == "clean":
             return run.findings
@@ -59,7 +60,7 @@ def _earlier_verdict(run: Run) -> list[Finding] | None:
 
 
 def _keep_quoted_source(earlier: list[Finding], findings: list[Finding]) -> None:
-    """The script may have been edited since it ran."""
+    """Keep the source lines that the old report quoted: the script may have been edited since."""
     quoted = {(each.file, each.line): each.details for each in earlier if "source" in each.details}
     for finding in findings:
         details = quoted.get((finding.file, finding.line), {})

@@ -1,4 +1,4 @@
-"""Runs a sweep: checks every job, hands them to Hydra's launcher, and sums them up."""
+"""Runs a sweep: checks every job, hands them to Hydra's launcher, and prints a table of them."""
 
 import contextlib
 import itertools
@@ -13,14 +13,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
-from hydra.core.plugins import Plugins
-from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from probe_runner.cli.sweep_table import write_sweep_table
+from probe_runner.compose import hydra_private
 from probe_runner.compose.composer import Composer
 from probe_runner.compose.overrides import as_typed, quoted
 from probe_runner.config.schema import escaped
@@ -63,7 +61,7 @@ class _Jobs:
         say(f"Job {number + 1} of {len(self.requests)}: {self.labels[number]}")
         with Signals() as signals, _stopping_with(self.sweep):
             progress = self._run(number, signals)
-            with contextlib.suppress(OSError):  # The summary will say that nothing was heard.
+            with contextlib.suppress(OSError):  # The sweep's table then shows exit code 3.
                 self.sweep.record(number, progress)
 
     def _run(self, number: int, signals: Signals) -> Progress:
@@ -80,7 +78,7 @@ class _Jobs:
         except UsageError as error:
             say(str(error))
             return Progress(None, int(ExitCode.REFUSED), str(error))
-        except Exception as error:  # Hydra would end the whole sweep.
+        except Exception as error:  # If it reached Hydra, the whole sweep would end.
             traceback.print_exc()
             return Progress(progress.folder, int(ExitCode.FAILED), f"The probe failed: {error!r}")
         return progress
@@ -148,33 +146,27 @@ def _allocate(config: DictConfig, first: Request) -> Path:
     folder = folders.allocate(Path(config.hydra.sweep.dir or parent).absolute())
     override = f"hydra.sweep.dir={quoted(escaped(folder))}"
     config.hydra.sweep.dir = escaped(folder)
-    config.hydra.overrides.hydra.append(escaped(override))  # Each job composes its config anew.
+    # The launcher composes each job's config again from the overrides, so they need it too.
+    config.hydra.overrides.hydra.append(escaped(override))
     return folder
 
 
 def _launch(composer: Composer, jobs: _Jobs, overrides: list[list[str]], signals: Signals) -> None:
     config = composer.config
-    context = HydraContext(composer.loader, Callbacks(config))
     try:
-        launcher = Plugins.instance().instantiate_launcher(context, jobs, config)
-        # Queued jobs cannot see the request to stop, so the wait for them has to be broken off.
+        launcher = hydra_private.make_launcher(composer.loader, config, jobs)
+        # Jobs in Slurm's queue cannot see a request to stop, so a signal must end this wait.
         with signals.raising() if _is_slurm(config) else contextlib.nullcontext():
             launcher.launch(overrides, initial_job_idx=0)
     except (Exception, KeyboardInterrupt) as error:
         if not signals.received:
             say(f"The launcher reports: {type(error).__name__}: {error}")
-        _see_out(_submitted(error), jobs.sweep, signals, cancel=_is_slurm(config))
+        submitted = hydra_private.submitit_jobs(error)
+        _await_jobs(submitted, jobs.sweep, signals, cancel=_is_slurm(config))
 
 
-def _submitted(error: BaseException) -> list[Any]:
-    """submitit's jobs. Hydra's launcher gives up at the first that dies, and keeps them nowhere."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals["__name__"].endswith(".submitit_launcher") and "jobs" in frame.f_locals:
-            return frame.f_locals["jobs"]
-    return []
-
-
-def _see_out(submitted: list[Any], sweep: SweepFolder, signals: Signals, cancel: bool) -> None:
+def _await_jobs(submitted: list[Any], sweep: SweepFolder, signals: Signals, cancel: bool) -> None:
+    """Wait for the jobs that outlived their launcher. After a signal, wait only briefly."""
     while not signals.received and not all(job.done() for job in submitted):
         time.sleep(1)
     for job in submitted if cancel and signals.received else ():

@@ -9,6 +9,7 @@ from probe_runner.errors import ExitCode, UsageError
 from probe_runner.report.printing import say, show
 from probe_runner.report.spreadsheet import write_csv
 from probe_runner.report.terminal import print_table
+from probe_runner.report.text import from_here
 from probe_runner.results.sections import Table
 from probe_runner.store import files, folders
 from probe_runner.store.run import Run, load_run
@@ -21,7 +22,7 @@ _WITHOUT_FOLDER: dict[int | None, str] = {None: "not started", ExitCode.REFUSED:
 
 
 def write_sweep_table(sweep: SweepFolder, labels: list[str]) -> int:
-    """Return the sweep's exit code: the highest of its jobs."""
+    """Print and save the table. Return the sweep's exit code: the highest of its jobs."""
     import pandas as pd
 
     rows: list[list[Any]] = [
@@ -36,7 +37,7 @@ def write_sweep_table(sweep: SweepFolder, labels: list[str]) -> int:
         say(f"Cannot write {sweep.path / SUMMARY}: {error.strerror}.")
         return ExitCode.FAILED
     folders.mark_latest(sweep.path)
-    show(f"\nSummary: {_short(str(sweep.path / SUMMARY))}")
+    show(f"\nSummary: {from_here(str(sweep.path / SUMMARY))}")
     return max(row[COLUMNS.index("exit_code")] for row in rows)
 
 
@@ -53,7 +54,7 @@ def _cells(progress: Progress) -> list[Any]:
 
 
 def _reported_run(folder: Path) -> Run:
-    """A job that its launcher killed has no report yet."""
+    """Load a job's run. If its launcher killed it, its report is written first."""
     if not (folder / files.REPORT).exists():
         with contextlib.suppress(OSError):
             conclude_again(load_run(folder))
@@ -71,8 +72,4 @@ def _shown(row: list[Any]) -> list[Any]:
     finding = " ".join(finding.split())
     if len(finding) > _SHOWN_CHARACTERS:
         finding = finding[: _SHOWN_CHARACTERS - 3] + "..."
-    return [overrides, status, code, finding, _short(folder)]
-
-
-def _short(path: str) -> str:
-    return path.removeprefix(f"{Path.cwd()}/")
+    return [overrides, status, code, finding, from_here(folder)]

@@ -1,4 +1,4 @@
-"""Has Hydra compose overrides and presets into checked requests, and words its refusals."""
+"""Has Hydra compose overrides and presets into checked requests, and rewords Hydra's errors."""
 
 import contextlib
 import os
@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -22,8 +20,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from probe_runner.compose import hydra_private
 from probe_runner.compose.keys import checked_values, common_defaults, split_config
-from probe_runner.compose.overrides import protected
+from probe_runner.compose.overrides import with_quotes
 from probe_runner.compose.search_path import (
     GROUPS,
     PRIMARY,
@@ -43,7 +42,11 @@ _EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "
 
 
 class Composer:
-    """`config` is the command line's config, with the swept keys left at their defaults."""
+    """Composes the jobs of one command line.
+
+    `literal` holds the words after `--`. `config` is the command line's own config, in which the
+    swept keys are left at their defaults.
+    """
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class Composer:
 
     def parse(self, words: Sequence[str]) -> list[Override]:
         parser = OverridesParser.create(self.loader)
-        return parser.parse_overrides([protected(self._prefixed(word)) for word in words])
+        return parser.parse_overrides([with_quotes(self._prefixed(word)) for word in words])
 
     def compose(self, overrides: Sequence[str]) -> DictConfig:
         with self.refusing():
@@ -87,6 +90,7 @@ class Composer:
 
     @contextlib.contextmanager
     def refusing(self) -> Iterator[None]:
+        """Turn an error of Hydra or OmegaConf into a one-line UsageError."""
         try:
             yield
         except UsageError:
@@ -101,14 +105,14 @@ class Composer:
             raise UsageError(_reason(error)) from None
 
     def _prefixed(self, word: str) -> str:
-        """Add or drop Hydra's `+`, so that our own check of the keys gives the message."""
+        """Add or drop Hydra's `+`, so that an unknown key gets our message and not Hydra's."""
         prefixed_key, equals, value = word.partition("=")
         key = prefixed_key.lstrip("+")
         if key in GROUPS:
             return f"{key}={value}"
         if not equals or key.startswith(("hydra", "~")) or "/" in key or "@" in key:
             return word
-        if self.loader.repository.group_exists(key) and self.loader.get_group_options(key):
+        if hydra_private.group_exists(self.loader, key) and self.loader.get_group_options(key):
             return word
         return f"++{key}={value}"
 
@@ -152,20 +156,16 @@ def _preset_location(
     return file.parent, name
 
 
-def _loader(folder: Path | None) -> ConfigLoaderImpl:
+def _loader(folder: Path | None) -> ConfigLoader:
     version.setbase("1.3")
     setup_globals()
-    search_path = create_config_search_path(None)
-    for source in (FolderSource, TaskSource):
-        SourcesRegistry.instance().register(source)
-    # Prepended last is searched first: the user's file wins over ours of the same name.
-    search_path.prepend("tasks", "tasks://")
-    search_path.prepend("main", f"folder://{bundled_folder()}")
+    paths = {"main": f"folder://{bundled_folder()}", "tasks": "tasks://"}
     if folder is not None:
-        search_path.prepend("command-line", f"folder://{folder}")
         if FolderSource("", f"folder://{folder}").is_config(PRIMARY):
             raise UsageError(f"{folder / PRIMARY}.yaml has the primary config's name. Rename it.")
-    return ConfigLoaderImpl(search_path)
+        # The user's folder is searched first, so their file wins over ours of the same name.
+        paths = {"command-line": f"folder://{folder}", **paths}
+    return hydra_private.make_loader([FolderSource, TaskSource], paths)
 
 
 def _primary(preset: str | None) -> str:
@@ -185,7 +185,7 @@ def _asks_for_launcher(hydra: DictConfig) -> bool:
 
 @contextlib.contextmanager
 def _time_limit() -> Iterator[None]:
-    """Interpolations that refer to one another can take exponential time and memory."""
+    """Limit CPU time, because `${...}` that refer to one another can grow exponentially."""
 
     def refuse(*_: object) -> None:
         raise UsageError(f"${{...}} took over the limit of {MAX_RESOLVE_SECONDS} s to resolve.")

@@ -3,7 +3,7 @@
 from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
-from probe_runner.compose.overrides import read_back
+from probe_runner.compose.overrides import unquoted
 from probe_runner.config import schema
 from probe_runner.config.settings import Settings
 from probe_runner.errors import UsageError
@@ -26,7 +26,7 @@ def checked_values(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def split_config(values: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str, Any], LaunchKeys]:
-    """A composed config as the task's name, the common keys, its options and the launch keys."""
+    """A composed config as the task's name, the settings, its options and the launch keys."""
     known = ["task", *common_defaults()]
     for key in values:
         if key not in known:
@@ -40,11 +40,13 @@ def split_config(values: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str,
     launch = {key: settings.pop(key) for key in vars(LaunchKeys()) if key in settings}
     given = {key: value for key, value in options.items() if key != "name" and value != "???"}
     types = get_type_hints(load_plugin(options["name"]).task.options)
-    given.update({key: read_back(given[key]) for key in given if _is_open(types.get(key))})
+    given.update(
+        {key: unquoted(given[key]) for key in given if _takes_several_types(types.get(key))}
+    )
     return options["name"], settings, given, schema.build(LaunchKeys, launch)
 
 
-def _is_open(annotation: object) -> bool:
-    """Whether a type is Any, or a union of several."""
+def _takes_several_types(annotation: object) -> bool:
+    """Whether the annotation is Any, or a union of two or more types besides None."""
     members = set(get_args(annotation)) - {type(None)}
     return annotation is Any or (get_origin(annotation) in (Union, UnionType) and len(members) > 1)

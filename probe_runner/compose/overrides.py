@@ -1,4 +1,4 @@
-"""Keeps values as they were typed.
+"""Quotes the values in overrides, so that they stay as they were typed.
 
 Hydra and YAML read `1.10` as a number and hand back `1.1`, and Hydra's grammar refuses `=`, `~`
 and non-ASCII letters. So such values are quoted first. A key that wants a number still gets one,
@@ -27,7 +27,7 @@ _FUNCTION = re.compile(r"(range|glob|interval|sort|shuffle|tag|int|float|str|boo
 
 
 def needs_quotes(key: str, text: str) -> bool:
-    """Whether the unquoted value of this dotted key could come back spelt another way."""
+    """Whether the unquoted value of this dotted key could be changed by being parsed."""
     root = key.split(".")[0]
     if root == "args":
         return True
@@ -38,15 +38,15 @@ def needs_quotes(key: str, text: str) -> bool:
     return root == "task" and text.lower() in _BOOLEANS
 
 
-def read_back(value: object) -> object:
-    """Undo the quoting for a key whose type does not say how to read text."""
+def unquoted(value: object) -> object:
+    """Parse a value that was quoted here after all, for an option that takes several types."""
     if isinstance(value, str) and needs_quotes("task", value):
         return OmegaConf.create(f"value: {value}").value
     return value
 
 
-def protected(override: str) -> str:
-    """The override with each value quoted that Hydra would respell or refuse."""
+def with_quotes(override: str) -> str:
+    """The override with each value quoted that Hydra would change or refuse."""
     prefixed_key, equals, value = override.partition("=")
     key = prefixed_key.lstrip("+~")
     if not equals or (key == "args" and not value.strip()):

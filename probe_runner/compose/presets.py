@@ -1,12 +1,12 @@
-"""Reads a config file as people save it, within limits, and names the cause when it cannot."""
+"""Reads a config file, within limits, and names the file and the cause when it cannot."""
 
-import codecs
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml.reader import Reader, ReaderError
 
 from probe_runner.compose.overrides import MAX_DEPTH, needs_quotes
 from probe_runner.errors import UsageError
@@ -14,12 +14,6 @@ from probe_runner.errors import UsageError
 MAX_BYTES = 64 * 1024
 MAX_VALUES = 2000
 
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _HINTS = {
     "\t": "Use spaces, not tabs.",
     "\xa0": "Replace the no-break space there with a plain one.",
@@ -29,6 +23,7 @@ _HINTS = {
 
 
 def read_text(path: Path) -> str:
+    """The file's text, without a byte order mark. PyYAML decodes it, as UTF-8 or UTF-16."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -38,17 +33,11 @@ def read_text(path: Path) -> str:
         raise UsageError(
             f"{path} is larger than the limit of {MAX_BYTES // 1024} KiB for a config."
         )
-    encoding = next(
-        (name for mark, name in _ENCODINGS.items() if data.startswith(mark)), "utf-8-sig"
-    )
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise UsageError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        # The reader keeps the byte order mark, and ends the text with a NUL.
+        return Reader(data).prefix(len(data)).strip("\ufeff\0")
+    except ReaderError as error:
+        raise _not_text(path, data, error) from None
 
 
 def parse(path: Path, text: str, package: str) -> dict[str, Any]:
@@ -60,7 +49,7 @@ def parse(path: Path, text: str, package: str) -> dict[str, Any]:
             return {}
         if not isinstance(root, yaml.MappingNode):
             raise UsageError(f"{path} holds no keys. Write one on each line, as in `level: L1`.")
-        _keep_spelling(path, root, package)
+        _quote_text(path, root, package)
         return OmegaConf.to_container(OmegaConf.create(yaml.serialize(root)))  # type: ignore[return-value]
     except yaml.MarkedYAMLError as error:
         raise _not_yaml(path, text, error) from None
@@ -69,14 +58,14 @@ def parse(path: Path, text: str, package: str) -> dict[str, Any]:
 
 
 def _check_size(path: Path, text: str) -> None:
-    """Measure the document with its aliases expanded, without expanding them."""
+    """Refuse a document that is too deep, or would be too large once its aliases are expanded."""
     total = 0
     anchors: dict[str | None, int] = {}
     open_collections: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, total))
-            anchors[event.anchor] = MAX_VALUES + 1  # An alias inside its own anchor never ends.
+            anchors[event.anchor] = MAX_VALUES + 1  # So a collection that holds itself is refused.
             total += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_collections.pop()
@@ -92,17 +81,20 @@ def _check_size(path: Path, text: str) -> None:
             )
 
 
-def _keep_spelling(path: Path, node: yaml.Node, key: str) -> None:
+def _quote_text(path: Path, node: yaml.Node, key: str) -> None:
+    """Quote the values that YAML would change, such as `1.10`. `key` is the node's dotted key."""
     if isinstance(node, yaml.MappingNode):
         _check_keys(path, node)
         for name, value in node.value:
-            if key.startswith("task."):  # The names in an option's mapping are text too.
-                _keep_spelling(path, name, key)
+            if key.startswith(
+                "task."
+            ):  # An option may be a mapping, whose names stay as typed too.
+                _quote_text(path, name, key)
             if name.value != "defaults" and value.tag != "tag:yaml.org,2002:null":
-                _keep_spelling(path, value, f"{key}.{name.value}".lstrip("."))
+                _quote_text(path, value, f"{key}.{name.value}".lstrip("."))
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            _keep_spelling(path, item, key)
+            _quote_text(path, item, key)
     elif isinstance(node, yaml.ScalarNode) and needs_quotes(key, node.value):
         node.tag, node.style = "tag:yaml.org,2002:str", '"'
 
@@ -118,11 +110,21 @@ def _check_keys(path: Path, mapping: yaml.MappingNode) -> None:
         seen.add(name.value)
 
 
+def _not_text(path: Path, data: bytes, error: ReaderError) -> UsageError:
+    if error.encoding == "unicode":  # PyYAML decoded the file, but refuses one of its characters.
+        return UsageError(
+            f"{path} holds the character U+{error.character:04X}, which YAML does not allow. "
+            "Remove it, or save the file as UTF-8."
+        )
+    line = data.count(b"\n", 0, error.position) + 1
+    return UsageError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.")
+
+
 def _not_yaml(path: Path, text: str, error: yaml.MarkedYAMLError) -> UsageError:
     mark = error.problem_mark
     if mark is None or isinstance(error, yaml.constructor.ConstructorError):
         return UsageError(f"{path} is not valid YAML: {error.problem}.")
-    nearby = "".join(text.split("\n")[max(mark.line - 1, 0) : mark.line + 1])
+    nearby = "".join(text.splitlines()[max(mark.line - 1, 0) : mark.line + 1])
     remedy = next((f" {hint}" for sign, hint in _HINTS.items() if sign in nearby), "")
     cause = ", ".join(filter(None, [error.context, error.problem]))
     return UsageError(f"{path}, line {mark.line + 1} is not valid YAML: {cause}.{remedy}")

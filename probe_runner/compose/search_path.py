@@ -7,7 +7,7 @@ from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 
-from probe_runner.compose import presets
+from probe_runner.compose import hydra_private, presets
 from probe_runner.config import schema
 from probe_runner.errors import UsageError
 from probe_runner.job.hooks import load_plugin, task_names
@@ -73,10 +73,11 @@ class FolderSource(ConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = self._file(config_path)
         text = presets.read_text(path)
-        header = self._get_header_dict(text)
+        header = hydra_private.read_header(text)
         group = config_path.rpartition("/")[0]
         if header["package"] is None and group.split("/")[0] not in ("", "task", "hydra"):
-            header["package"] = "_global_"  # No key has the group's name, so this was meant.
+            # Hydra would put the file's keys under its folder's name, which is no key of ours.
+            header["package"] = "_global_"
         package = (header["package"] or group.replace("/", ".")).removeprefix("_global_")
         values = presets.parse(path, text, package)
         if not package and path != bundled_folder() / f"{PRIMARY}.yaml":
@@ -105,9 +106,10 @@ def _task_defaults(config_path: str) -> dict[str, Any]:
 
 
 def _with_choices(path: Path, values: dict[str, Any]) -> dict[str, Any]:
-    """Accept every natural way to choose a task in a file, as Hydra's one way.
+    """Rewrite a file's choice of task or cluster as the `override /task: x` that Hydra needs.
 
-    Those are `task: x`, `task: {name: x}` as in a job's config.yaml, and `- task: x` in `defaults`.
+    A file may say `task: x`, `task: {name: x}` as a job's config.yaml does, or `- task: x` in
+    its `defaults`.
     """
     listed = values.pop("defaults", None) or []
     if not isinstance(listed, list):
@@ -125,7 +127,7 @@ def _with_choices(path: Path, values: dict[str, Any]) -> dict[str, Any]:
             choices.setdefault(group, item[key])
         elif key.startswith("override "):
             overridden.append({f"override /{group}": item[key]})
-        elif group != PRIMARY:  # It is always there, beneath the user's file.
+        elif group != PRIMARY:  # The primary config is always loaded, before the user's file.
             included.append(item)
     if "_self_" not in included:
         included.append("_self_")

@@ -13,7 +13,8 @@ def main() -> None:
     target, function, *arguments = sys.argv[1:]
     is_script = os.path.isabs(target)
     sys.argv = [target, *arguments]
-    # As Python does for a script or for -m. It put this file's folder there.
+    # Python put this file's folder on sys.path. Replace it with what `python script.py` or
+    # `python -m module` would have put there.
     sys.path[:] = [path for path in sys.path if path != os.path.dirname(os.path.realpath(__file__))]
     sys.path.insert(0, os.path.dirname(target) if is_script else os.getcwd())
     module = _import_script(target) if is_script else importlib.import_module(target)
@@ -24,8 +25,9 @@ def main() -> None:
 
 
 def _import_script(path: str) -> ModuleType:
-    # Under its own name, so that `if __name__ == "__main__"` is skipped and spawn can import it.
-    # Hydra would then look for the script's configs in a package, not beside its file.
+    # The script is imported under its own name, so that `if __name__ == "__main__"` is skipped and
+    # spawned workers can import it. If it uses Hydra, the variable makes Hydra still look for its
+    # configs beside its file, and not in a package.
     os.environ.setdefault("HYDRA_MAIN_MODULE", "__main__")
     name = os.path.splitext(os.path.basename(path))[0]
     loader = SourceFileLoader(name, path)

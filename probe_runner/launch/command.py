@@ -16,7 +16,7 @@ from probe_runner.errors import UsageError
 _CALLER = str(Path(__file__).with_name("call.py"))
 _DOTTED = r"[^\W\d][\w-]*(?:\.[\w-]+)*"
 _PYTHON = r"python[0-9.]*"
-_LAUNCHERS = (
+_RANK_STARTERS = (
     "torchrun",
     "accelerate",
     "deepspeed",
@@ -47,13 +47,14 @@ def search_path() -> str:
 
 
 def starts_ranks(command: Sequence[str]) -> bool:
-    """Whether the command is a launcher such as torchrun, perhaps behind `env` or `python -m`."""
+    """Whether the command is torchrun or the like, perhaps behind `env` or `python -m`."""
     before_script = itertools.takewhile(lambda word: not word.endswith(".py"), command)
-    return any(os.path.basename(word) in _LAUNCHERS for word in before_script)
+    return any(os.path.basename(word) in _RANK_STARTERS for word in before_script)
 
 
 def _with_ranks(command: list[str], nproc: int) -> list[str]:
-    # A free port on loopback, so that jobs can run side by side. `--` guards the script's flags.
+    # --standalone picks a free port, so that jobs can run side by side. The `--` keeps torchrun
+    # from reading the script's flags as its own.
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     flags = ["--local-addr=127.0.0.1", f"--nproc-per-node={nproc}", "--no-python", "--"]
     return [*torchrun, *flags, *command]
@@ -109,7 +110,7 @@ def _module(name: str, runnable: bool = True) -> ModuleSpec:
 
 
 def _find(name: str) -> ModuleSpec | None:
-    # importlib's own search imports the parent packages, and so perhaps torch.
+    # importlib.util.find_spec would import a dotted name's parent packages, and perhaps torch.
     top, *parts = name.split(".")
     spec = PathFinder.find_spec(top, [os.getcwd()])
     if spec is None or spec.origin is None:
@@ -130,11 +131,11 @@ def _check_function(source: str, function: str) -> None:
 
 
 def _check_command(program: str, words: list[str], nproc: int) -> None:
-    """Refuse a missing script behind the programs whose arguments we know."""
+    """Refuse a missing script or module, if the program is Python, torchrun or the like."""
     name = os.path.basename(program)
     if nproc > 1 and starts_ranks([program, *words]):
         raise UsageError(f"nproc={nproc} starts torchrun, but {name} starts ranks too. Keep one.")
-    if name not in _LAUNCHERS and not re.fullmatch(_PYTHON, name):
+    if name not in _RANK_STARTERS and not re.fullmatch(_PYTHON, name):
         return
     for word, following in zip(words, [*words[1:], ""], strict=False):
         if word == "-m" and program == sys.executable:

@@ -12,8 +12,11 @@ from probe_runner.report.printing import say
 from probe_runner.store.run import Run
 
 
-def report(folder: Path, ending: jobs.Ending, signals: Signals) -> int:
-    """Return the exit code. Only a task without an entrypoint can still raise UsageError."""
+def report_job(folder: Path, ending: jobs.Ending, signals: Signals) -> int:
+    """Analyse, write and print the report, and return the exit code.
+
+    A task that runs no script may still refuse its input here, with UsageError.
+    """
     from probe_runner.report.terminal import print_report
 
     try:
@@ -43,7 +46,8 @@ def _conclude(folder: Path, ending: jobs.Ending, signals: Signals) -> tuple[Run,
 
 def _after_command(run: Run, ending: jobs.Ending, signals: Signals) -> tuple[Run, Analysis]:
     try:
-        # Only for Ctrl-C: a scheduler repeats its SIGTERM, and leaves time for the analysis.
+        # Only Ctrl-C interrupts the analysis. A scheduler may repeat its SIGTERM, but it leaves
+        # time for the analysis before it kills the job.
         with signals.raising(only=signal.SIGINT):
             return jobs.conclude(run.path, ending)
     except KeyboardInterrupt:

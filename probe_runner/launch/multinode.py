@@ -1,4 +1,8 @@
-"""Runs one node's part of a job that several nodes write into one folder."""
+"""Runs one node's part of a job that several nodes write into one folder.
+
+The command and the environment tell whether a job is such a node. `store/multinode.py` has the
+files through which the nodes find each other.
+"""
 
 import json
 import os
@@ -12,22 +16,21 @@ from probe_runner.errors import ExitCode, UsageError
 from probe_runner.job import lifecycle as jobs
 from probe_runner.job.coverage import spans
 from probe_runner.launch.command import starts_ranks
-from probe_runner.launch.final_report import report
+from probe_runner.launch.final_report import report_job
 from probe_runner.launch.request import Request
 from probe_runner.launch.signals import Signals
 from probe_runner.launch.supervisor import supervise
 from probe_runner.report.printing import say
 from probe_runner.results.findings import to_json
 from probe_runner.store import multinode
-from probe_runner.store.multinode import Node, Seat
+from probe_runner.store.multinode import Node, NodeState
 from probe_runner.store.run import Run
 
-# How long a node waits for another that has not joined, or for the rest after a signal.
-JOIN_SECONDS = 30
-LEAVE_SECONDS = 20
+JOIN_SECONDS = 30  # How long after its start a node waits for nodes that have not joined.
+LEAVE_SECONDS = 20  # How long after a signal a node waits for the others to end.
 
 _TICK = 0.5
-_SECONDS_PER_SEAT = 0.1
+_SECONDS_PER_NODE = 0.1
 
 # accelerate's names for torchrun's flags.
 _ALIASES = {
@@ -40,7 +43,11 @@ _ALIASES = {
 
 @dataclass
 class Rendezvous:
-    """`name` is the same on every node. `index` and `size` are None where nothing fixes them."""
+    """Which run a node belongs to.
+
+    `name` is the same on every node. `index` is this node's number and `size` the number of nodes,
+    or None if the command and the environment do not say.
+    """
 
     name: str
     index: int | None = None
@@ -51,7 +58,7 @@ def find_rendezvous(request: Request, environ: Mapping[str, str] = os.environ) -
     if not request.command:
         return None
     if starts_ranks(request.command):
-        found = _of_agent(_launcher_flags(request.command, environ))
+        found = _of_torchrun(_torchrun_flags(request.command, environ))
     else:
         found = _of_rank(environ) or _of_slurm_task(environ)
     if request.run_id is not None:
@@ -60,12 +67,12 @@ def find_rendezvous(request: Request, environ: Mapping[str, str] = os.environ) -
     elif found is None:
         return None
     else:
-        # Tasks of one job that were given different keys are different runs.
+        # Nodes that were given different keys are different runs, even within one Slurm job.
         found.name += json.dumps(to_json([request.settings, request.options]), sort_keys=True)
     return found
 
 
-def _launcher_flags(command: list[str], environ: Mapping[str, str]) -> dict[str, str]:
+def _torchrun_flags(command: list[str], environ: Mapping[str, str]) -> dict[str, str]:
     """torchrun's options, which it takes from PET_* variables as well."""
     flags = {name[4:].lower(): value for name, value in environ.items() if name.startswith("PET_")}
     for word, following in zip(command[1:], [*command[2:], ""], strict=False):
@@ -78,7 +85,7 @@ def _launcher_flags(command: list[str], environ: Mapping[str, str]) -> dict[str,
     return flags
 
 
-def _of_agent(flags: dict[str, str]) -> Rendezvous | None:
+def _of_torchrun(flags: dict[str, str]) -> Rendezvous | None:
     nodes = re.fullmatch(r"(?:([0-9]+):)?([0-9]+)", flags.get("nnodes", "1"))
     if nodes is None or int(nodes[2]) < 2 or "standalone" in flags:
         return None
@@ -121,8 +128,9 @@ def join(request: Request, job: jobs.Job, rendezvous: Rendezvous) -> Node:
                 "Give every node the same keys, and another job another run_id."
             )
 
-    seat = (rendezvous.index, rendezvous.size)
-    return multinode.join(job.parent_folder, rendezvous.name, *seat, create, check)
+    return multinode.join(
+        job.parent_folder, rendezvous.name, rendezvous.index, rendezvous.size, create, check
+    )
 
 
 def run_node(request: Request, node: Node, size: int | None, signals: Signals) -> int:
@@ -135,63 +143,66 @@ def run_node(request: Request, node: Node, size: int | None, signals: Signals) -
 
 
 class _Peers:
-    """Every node reads every seat, so the more there are, the less often they look."""
+    """All nodes' states. Each node reads them all, so a larger job rereads them less often."""
 
     def __init__(self, node: Node, size: int | None) -> None:
         self.size = size
         self._node = node
-        self._seats: list[Seat] = []
+        self._states: list[NodeState] = []
         self._next_look = 0.0
 
-    def seats(self, fresh: bool = False) -> list[Seat]:
+    def states(self, fresh: bool = False) -> list[NodeState]:
         if fresh or time.monotonic() > self._next_look:
-            self._seats = self._node.seats()
-            self._next_look = time.monotonic() + len(self._seats) * _SECONDS_PER_SEAT
-        return self._seats
+            self._states = self._node.states()
+            self._next_look = time.monotonic() + len(self._states) * _SECONDS_PER_NODE
+        return self._states
 
     def any_lost(self) -> bool:
-        # With an open size the job is elastic, and may go on without a node.
-        return self.size is not None and any(map(_is_lost, self.seats()))
+        # If the number of nodes is not fixed, the job is elastic and may go on after losing one.
+        return self.size is not None and any(map(_is_lost, self.states()))
 
 
 def _await_report(node: Node, peers: _Peers, join_by: float, signals: Signals) -> int:
-    leave_by, seats = float("inf"), peers.seats(fresh=True)
+    leave_by, states = float("inf"), peers.states(fresh=True)
     while (code := node.exit_code()) is None:
         now = time.monotonic()
         leave_by = min(leave_by, now + LEAVE_SECONDS) if signals.received else leave_by
-        awaited = len(seats) < (peers.size or 0) and now < join_by and not signals.received
-        if not awaited and not any(seat.running for seat in seats) and node.claim_report():
-            code = report(node.folder, _joint_ending(node.seats(), peers.size), signals)
+        awaited = len(states) < (peers.size or 0) and now < join_by and not signals.received
+        if not awaited and not any(state.running for state in states) and node.claim_report():
+            code = report_job(node.folder, _joint_ending(node.states(), peers.size), signals)
             node.publish(code)
             return code
         if now > leave_by:
             say(f"Other nodes are still running. The last will report in {node.folder}")
             return ExitCode.FAILED
         time.sleep(_TICK)
-        seats = peers.seats()
+        states = peers.states()
     say(f"Another node wrote the report, with exit code {code}, in {node.folder}")
     return code
 
 
 def _comparable(job: jobs.Job) -> list[object]:
-    # These may differ by node, as a mount point or an argument that names the node does.
+    # The keys that are blanked here may differ by node: paths depend on where a disk is mounted,
+    # and an argument may name the node.
     return [replace(job.settings, args=[], entrypoint=None, output_dir="."), job.options]
 
 
-def _is_lost(seat: Seat) -> bool:
-    return seat.ending["status"] != "finished" if seat.ending else not seat.alive
+def _is_lost(state: NodeState) -> bool:
+    return state.ending["status"] != "finished" if state.ending else not state.alive
 
 
-def _joint_ending(seats: list[Seat], size: int | None) -> jobs.Ending:
+def _joint_ending(states: list[NodeState], size: int | None) -> jobs.Ending:
     died = jobs.Ending("failed", "It died without saying how its command ended.")
-    endings = {seat.index: jobs.Ending(**seat.ending) if seat.ending else died for seat in seats}
+    endings = {
+        state.index: jobs.Ending(**state.ending) if state.ending else died for state in states
+    }
     by_reason: dict[str | None, list[int]] = {}
     for index, ending in endings.items():
         by_reason.setdefault(ending.reason, []).append(index)
     reasons = [f"Node {spans(indices)}: {text}" for text, indices in by_reason.items() if text]
-    if size is not None and len(seats) < size:
+    if size is not None and len(states) < size:
         reasons.append(
-            f"Only {len(seats)} of {size} nodes joined. They need one output_dir on a shared "
+            f"Only {len(states)} of {size} nodes joined. They need one output_dir on a shared "
             "disk, and the same keys and rendezvous address, or the same run_id."
         )
     notes = [f"Node {index}: {note}" for index, each in endings.items() for note in each.notes]

@@ -11,7 +11,7 @@ import tty
 from pathlib import Path
 
 
-class Relay:
+class OutputRelay:
     """`ends` are the descriptors to give the command as its stdout and stderr."""
 
     def __init__(self, log: Path) -> None:
@@ -21,7 +21,7 @@ class Relay:
         self._threads: list[threading.Thread] = []
         self.ends: list[int] = []
 
-    def __enter__(self) -> "Relay":
+    def __enter__(self) -> "OutputRelay":
         for target, stream in ((1, sys.stdout), (2, sys.stderr)):
             with contextlib.suppress(OSError):
                 stream.flush()
@@ -41,18 +41,18 @@ class Relay:
     def _copy(self, source: int, target: int) -> None:
         while data := self._read(source):
             self._append(data)
-            with contextlib.suppress(OSError):  # `| head` has left; the run goes on.
+            with contextlib.suppress(OSError):  # A closed reader, such as `| head`, ends nothing.
                 _write(target, data)
         os.close(source)
 
     def _read(self, source: int) -> bytes:
-        # A process that we could not end may hold the channel open, so its end is not awaited.
+        # A process that we could not end may hold the channel open, so do not wait for it to close.
         while not select.select([source], [], [], 0.5)[0]:
             if self._closing:
                 return b""
         try:
             return os.read(source, 1 << 16)
-        except OSError:  # How a pseudo-terminal says that it has closed.
+        except OSError:  # A closed pseudo-terminal raises where a pipe returns nothing.
             return b""
 
     def _append(self, data: bytes) -> None:
@@ -64,7 +64,7 @@ class Relay:
 
 
 def _channel(target: int) -> tuple[int, int]:
-    """A terminal where we have one, so that the script keeps its colours and progress bars."""
+    """A pipe, or a pseudo-terminal if `target` is a terminal, to keep colours and progress bars."""
     if os.isatty(target):
         with contextlib.suppress(OSError):
             source, end = os.openpty()

@@ -1,4 +1,4 @@
-"""Sees that no process of a command outlives its job.
+"""Makes sure that no process of a command outlives its job.
 
 Run by path with a command's pid, this file is the watchdog: it ends that command and its
 descendants when its stdin closes, which is how it learns that the parent was killed.
@@ -21,17 +21,18 @@ _STRAGGLER_SECONDS = 2
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class Family:
+class ProcessTree:
     """The processes that this one starts inside the `with` block, and all their descendants."""
 
-    def __enter__(self) -> "Family":
-        self._strangers = set(psutil.Process().children(recursive=True))
+    def __enter__(self) -> "ProcessTree":
+        self._unrelated = set(psutil.Process().children(recursive=True))
         self._watchdog: subprocess.Popen[bytes] | None = None
         self._root = 0
         _adopt_orphans(True)
         return self
 
-    def watch(self, root: int) -> None:
+    def start_watchdog(self, root: int) -> None:
+        """Have the process `root` and its descendants ended even if this process is killed."""
         self._root = root
         self._watchdog = subprocess.Popen(
             [sys.executable, __file__, str(root)],
@@ -40,13 +41,13 @@ class Family:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        self._strangers.add(psutil.Process(self._watchdog.pid))
+        self._unrelated.add(psutil.Process(self._watchdog.pid))
 
     def members(self) -> list[psutil.Process]:
-        return _with_descendants(set(psutil.Process().children()) - self._strangers)
+        return _with_descendants(set(psutil.Process().children()) - self._unrelated)
 
     def stragglers(self) -> int:
-        """Count what is left of an ended command, once its helpers have had time to follow it."""
+        """Count the processes that still run a moment after their command has ended."""
         _await(self.members(), _STRAGGLER_SECONDS)
         return len(self.members())
 
@@ -60,12 +61,12 @@ class Family:
         if sys.platform == "linux":
             with contextlib.suppress(ChildProcessError):
                 ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-                if ended and ended.si_pid not in {self._root, *(p.pid for p in self._strangers)}:
+                if ended and ended.si_pid not in {self._root, *(p.pid for p in self._unrelated)}:
                     os.waitpid(ended.si_pid, 0)
 
     def __exit__(self, *_: object) -> None:
         end(self.members())
-        for child in set(psutil.Process().children()) - self._strangers:
+        for child in set(psutil.Process().children()) - self._unrelated:
             with contextlib.suppress(psutil.Error):
                 child.wait(0)
         _adopt_orphans(False)
@@ -113,7 +114,8 @@ def _adopt_orphans(on: bool) -> None:
 
 
 def _watchdog(root: int) -> None:
-    # Remembered as they appear: once a launcher has died, nothing links its ranks to it.
+    # Descendants are listed every second, because once torchrun has died, its ranks are no longer
+    # its children and could not be found.
     known = [psutil.Process(root)]
     while not select.select([sys.stdin], [], [], 0)[0]:
         known = _with_descendants(known)

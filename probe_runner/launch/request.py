@@ -63,7 +63,7 @@ def make_request(
 
 
 def _check_writable(folder: Path) -> None:
-    """Said now, so that a sweep or a queued job does not find it out later."""
+    """Refuse an unwritable output_dir now, and not when a queued job finally starts."""
     existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not os.path.isdir(existing):
         raise folders.unwritable(folder, OSError(0, f"{existing} is not a folder"))

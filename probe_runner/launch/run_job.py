@@ -9,7 +9,7 @@ from pathlib import Path
 from probe_runner.errors import ExitCode, UsageError
 from probe_runner.job import lifecycle as jobs
 from probe_runner.launch import multinode
-from probe_runner.launch.final_report import report
+from probe_runner.launch.final_report import report_job
 from probe_runner.launch.request import Request
 from probe_runner.launch.signals import Signals
 from probe_runner.launch.supervisor import supervise
@@ -25,7 +25,10 @@ _DEMO = (
 def run_job(
     request: Request, signals: Signals, started: Callable[[Path], None] = lambda folder: None
 ) -> int:
-    """Return the exit code, or raise UsageError having left no folder."""
+    """Return the exit code. `started` is called with the job's folder as soon as that exists.
+
+    A job that is refused raises UsageError and leaves no folder.
+    """
     job = request.plan()
     if not request.command:
         return _run_in_parent(job, signals, started)
@@ -39,22 +42,23 @@ def run_job(
         if node and rendezvous:
             return multinode.run_node(request, node, rendezvous.size, signals)
         ending = supervise(request.command, folder, folder / files.LOG, signals)
-        return report(folder, ending, signals)
+        return report_job(folder, ending, signals)
     except (UsageError, OSError) as error:  # Too late for a refusal: the command has run.
         say(f"Cannot finish the job in {folder}. {error}")
         return ExitCode.FAILED
 
 
 def _run_in_parent(job: jobs.Job, signals: Signals, started: Callable[[Path], None]) -> int:
+    """Run a task that has no script. If it refuses its input, remove the folders made for it."""
     parent = job.parent_folder
     new = [path for path in (parent, *parent.parents) if not os.path.exists(path)]
     folder = jobs.create_folder(job, [])
     started(folder)
     try:
-        return report(folder, jobs.Ending(), signals)
+        return report_job(folder, jobs.Ending(), signals)
     except UsageError:
         shutil.rmtree(folder, ignore_errors=True)
-        with contextlib.suppress(OSError):  # Another job has come meanwhile.
+        with contextlib.suppress(OSError):  # Another job may be using these folders by now.
             for path in new:
                 path.rmdir()
         raise

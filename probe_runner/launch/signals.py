@@ -14,7 +14,8 @@ _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 class Signals:
     """Inside the `with` block, signals are listed in `received` and end nothing by themselves.
 
-    Afterwards, a handler that a sweep or a launcher had set hears of them, to stop or to requeue.
+    When the block ends, they are passed to the handlers that were set before it. That lets a sweep
+    stop, and submitit requeue the job.
     """
 
     def __init__(self, notify: Callable[[], None] = lambda: None) -> None:
@@ -25,7 +26,8 @@ class Signals:
 
     def __enter__(self) -> "Signals":
         if _can_handle():
-            # Slurm sends it to every process of a job, for scripts that checkpoint on it.
+            # SIGUSR1 must not end us: Slurm sends it to all of a job's processes to ask the script
+            # for a checkpoint.
             self._before[signal.SIGUSR1] = signal.signal(signal.SIGUSR1, lambda *_: None)
             for number in _ENDING:
                 # Under nohup, a hang-up stays ignored.
@@ -43,7 +45,7 @@ class Signals:
 
     @contextlib.contextmanager
     def raising(self, only: signal.Signals | None = None) -> Iterator[None]:
-        """Let a signal break into our own work, as a KeyboardInterrupt."""
+        """Inside this block, the first signal also raises KeyboardInterrupt."""
         self._raising = (only,) if only else _ENDING
         try:
             yield
@@ -64,7 +66,7 @@ class Signals:
 
 @contextlib.contextmanager
 def sparing_children() -> Iterator[None]:
-    """Processes started here ignore submitit's warning, which would kill them before they flush."""
+    """Processes started here ignore submitit's SIGUSR2, which would kill them before they flush."""
     if "SUBMITIT_EXECUTOR" not in os.environ or not _can_handle():
         yield
         return

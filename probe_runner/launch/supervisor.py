@@ -12,8 +12,8 @@ from probe_runner.attach import child_environment
 from probe_runner.errors import UsageError
 from probe_runner.job.lifecycle import Ending
 from probe_runner.launch.command import search_path
-from probe_runner.launch.output import Relay
-from probe_runner.launch.process_tree import Family
+from probe_runner.launch.output import OutputRelay
+from probe_runner.launch.process_tree import ProcessTree
 from probe_runner.launch.signals import Signals, sparing_children
 from probe_runner.store import folders
 
@@ -33,14 +33,14 @@ def supervise(
     peer_lost: Callable[[], bool] = lambda: False,
 ) -> Ending:
     """When this returns, no process of the command is left."""
-    with Relay(log) as relay, Family() as family:
+    with OutputRelay(log) as relay, ProcessTree() as tree:
         try:
             with sparing_children():
                 child = _start(command, folder, relay)
         except OSError as error:
             return Ending("failed", f"{command[0]} could not be started: {error.strerror}.")
-        family.watch(child.pid)
-        notes = _wait(child, family, signals, _HangWatch(folder, peer_lost))
+        tree.start_watchdog(child.pid)
+        notes = _wait(child, tree, signals, _HangWatch(folder, peer_lost))
         code = child.poll()
     child.poll()
     ending = Ending("interrupted", signals.reason) if signals.received else _ending(code)
@@ -48,43 +48,44 @@ def supervise(
     return ending
 
 
-def _start(command: Sequence[str], folder: Path, relay: Relay) -> "subprocess.Popen[bytes]":
+def _start(command: Sequence[str], folder: Path, relay: OutputRelay) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
         command,
         env={"PYTHONUNBUFFERED": "1", **child_environment(folder), "PATH": search_path()},
         stdout=relay.ends[0],
         stderr=relay.ends[1],
-        close_fds=False,  # It keeps what the shell opened for it, as for `--config <(...)`.
-        # On a terminal it must share our group, or it could not read the keyboard.
+        close_fds=False,  # The script may need what the shell opened, as in `--config <(...)`.
+        # On a terminal the command stays in our process group, or it could not read the keyboard.
         start_new_session=_foreground_group() is None,
     )
 
 
 def _wait(
-    child: "subprocess.Popen[bytes]", family: Family, signals: Signals, watch: "_HangWatch"
+    child: "subprocess.Popen[bytes]", tree: ProcessTree, signals: Signals, watch: "_HangWatch"
 ) -> list[str]:
     """Return once the command has ended or has to be ended, with notes for the report."""
     while not signals.received:
         if _ended(child, _TICK):
-            left = family.stragglers()
+            left = tree.stragglers()
             return (
                 [f"The command left {left} process(es) running, which were ended."] if left else []
             )
-        family.reap()
+        tree.reap()
         if cause := watch.hangs_after():
             return [f"The command made no progress after {cause}, so it was ended."]
-    return _interrupt(child, family, signals)
+    return _interrupt(child, tree, signals)
 
 
-def _interrupt(child: "subprocess.Popen[bytes]", family: Family, signals: Signals) -> list[str]:
+def _interrupt(child: "subprocess.Popen[bytes]", tree: ProcessTree, signals: Signals) -> list[str]:
     _pass_on(child, signals.received[0])
     deadline = time.monotonic() + SIGNAL_SECONDS
     while time.monotonic() < deadline and signals.received.count(signal.SIGINT) < 2:
         if _ended(child, _TICK):
             return []
-    # After a lone SIGINT it has had no SIGTERM yet, so the family's end lets it flush first.
+    # After a single Ctrl-C the command has had no SIGTERM yet. It is not killed here, because
+    # leaving the ProcessTree sends it one, which lets it flush its data.
     if signals.received != [signal.SIGINT]:
-        family.kill()
+        tree.kill()
     return ["The command did not end at the signal, so it was killed."]
 
 
@@ -99,8 +100,9 @@ def _pass_on(child: "subprocess.Popen[bytes]", received: signal.Signals) -> None
         child.terminate()
     elif _foreground_group() is None:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGINT)  # As a terminal would: a shell passes none on.
-    elif _foreground_group() != os.getpgrp():  # Otherwise it has had the same Ctrl-C.
+            # The whole group gets it, as from a terminal, since a shell does not forward SIGINT.
+            os.killpg(child.pid, signal.SIGINT)
+    elif _foreground_group() != os.getpgrp():  # In the foreground, it got the Ctrl-C itself.
         child.send_signal(signal.SIGINT)
 
 
@@ -128,7 +130,10 @@ def _ending(code: int | None) -> Ending:
 
 
 class _HangWatch:
-    """Once a rank has left, tells one that hangs in a collective from one that is only slow."""
+    """Notices when ranks hang, waiting in a collective for a rank that has stopped or failed.
+
+    They count as hung when none has written its state for much longer than the slowest step took.
+    """
 
     def __init__(self, folder: Path, peer_lost: Callable[[], bool]) -> None:
         self._folder = folder
@@ -138,12 +143,13 @@ class _HangWatch:
         self._slowest_step = 0.0
 
     def hangs_after(self) -> str | None:
+        """What made a rank leave, if the others have hung since. Otherwise None."""
         now = time.monotonic()
         if now - self._looked < 1:
             return None
         self._looked = now
         cause = self._cause()
-        # Until then, one rank tells the pace: there may be hundreds, on a shared disk.
+        # Until a rank has left, only rank 0 is timed: there may be hundreds, on a shared disk.
         progress = (cause, self._last_write(every_rank=cause is not None))
         if progress != self._progress:
             if self._progress[1]:
@@ -152,7 +158,7 @@ class _HangWatch:
         return cause if now - self._changed > STOP_SECONDS + 2 * self._slowest_step else None
 
     def _cause(self) -> str | None:
-        with contextlib.suppress(OSError, UsageError):  # A disk's hiccup must not end the job.
+        with contextlib.suppress(OSError, UsageError):  # A failed read must not end the job.
             if folders.stop_requested(self._folder):
                 return "the task stopped the run"
             if self._peer_lost():

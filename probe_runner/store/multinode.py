@@ -1,7 +1,8 @@
 """How several nodes that share only a disk meet in one run's folder, and agree on its end.
 
-The first to arrive creates the version and leaves a pointer for the others. Each then holds a
-seat: a file that it touches to show that it is alive, and in which it says how its command ended.
+The first node to arrive creates the version, and leaves its name in a pointer file for the others.
+Each node then keeps a state file. It touches that file to show that it is alive, and writes into it
+how its command ended.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ _REPORTER = "reporter.json"
 
 
 @dataclass
-class Seat:
+class NodeState:
     index: int
     alive: bool
     ending: dict[str, Any] | None
@@ -40,7 +41,7 @@ class Seat:
 
 
 class Node:
-    """This node's place in a shared run. It shows signs of life inside its `with` block."""
+    """This node in a run of several. Inside its `with` block, it keeps touching its state file."""
 
     def __init__(self, folder: Path, index: int, pointer: Path) -> None:
         self.folder = folder
@@ -58,7 +59,7 @@ class Node:
 
     @property
     def log(self) -> Path:
-        # One each, because appends from several machines overwrite one another on NFS.
+        # Each node has its own log, because appends from several machines collide on NFS.
         log = self.folder / files.LOG
         return log.with_suffix(f".node{self.index}{log.suffix}") if self.index else log
 
@@ -66,16 +67,19 @@ class Node:
         self._file.parent.mkdir(exist_ok=True)
         files.write_json(self._file, {"machine": _machine(), "pid": os.getpid(), "ending": ending})
 
-    def seats(self) -> list[Seat]:
-        return list(_seats(self.folder, self._now()))
+    def states(self) -> list[NodeState]:
+        return list(_states(self.folder, self._now()))
 
     def claim_report(self) -> bool:
-        """Close the run to newcomers. True for one node only, or for another if that one dies."""
+        """Whether this node is the one to write the report. If so, no more nodes can join.
+
+        Another node can claim the report only if this one dies.
+        """
         if self._has_reporter():
             return False
         with _locked(self._pointer):
-            # One may have joined, and be running, since the caller looked.
-            if self._has_reporter() or any(seat.running for seat in self.seats()):
+            # Another node may have joined since the caller saw that none was running.
+            if self._has_reporter() or any(state.running for state in self.states()):
                 return False
             files.write_json(self.folder / _NODES / _REPORTER, {"node": self.index})
             if _pointed_at(self._pointer) == self.folder:
@@ -92,7 +96,7 @@ class Node:
         reporter = self._reporter()
         if not reporter or "code" in reporter:
             return bool(reporter)
-        return _seat(self._file.with_name(f"node{reporter['node']}.json"), self._now()).alive
+        return _state(self._file.with_name(f"node{reporter['node']}.json"), self._now()).alive
 
     def _now(self) -> float:
         os.utime(self._file)
@@ -100,7 +104,7 @@ class Node:
 
     def _reporter(self) -> dict[str, Any]:
         path = self.folder / _NODES / _REPORTER
-        # Listed, because NFS remembers for a while that a name was missing.
+        # Path.exists would not do, because NFS remembers for a while that a file was missing.
         return files.read_json(path) if _REPORTER in os.listdir(path.parent) else {}
 
     def _beat(self) -> None:
@@ -117,7 +121,10 @@ def join(
     create: Callable[[], Path],
     check: Callable[[Path], None],
 ) -> Node:
-    """Take a seat in the open run of this name, unless `check` raises, or `create` a new one."""
+    """Join the open run of this name, or start one in the folder that `create` returns.
+
+    `check` is called with an open run's folder, and raises to refuse it.
+    """
     pointer = parent / f".joining-{_digest(name)}"
     try:
         parent.mkdir(parents=True, exist_ok=True)
@@ -136,15 +143,15 @@ def join(
 
 
 def _has_room(folder: Path, index: int | None, size: int | None, now: float) -> bool:
-    """False for what an earlier attempt left: a requeued job must not write into that."""
-    taken = _seat_files(folder)
+    """Whether a node may join. A requeued job must not join the run that its last attempt left."""
+    taken = _state_files(folder)
     if index in taken or len(taken) == size:
         return False
-    return any(seat.alive for seat in _seats(folder, now))
+    return any(state.alive for state in _states(folder, now))
 
 
 def _free_index(folder: Path) -> int:
-    taken = _seat_files(folder)
+    taken = _state_files(folder)
     return next(index for index in itertools.count() if index not in taken)
 
 
@@ -155,28 +162,28 @@ def _pointed_at(pointer: Path) -> Path | None:
         return None
 
 
-def _seat_files(folder: Path) -> dict[int, Path]:
+def _state_files(folder: Path) -> dict[int, Path]:
     return {_index(path): path for path in (folder / _NODES).glob("node*.json")}
 
 
-def _index(seat_file: Path) -> int:
-    return int(seat_file.stem.removeprefix("node"))
+def _index(state_file: Path) -> int:
+    return int(state_file.stem.removeprefix("node"))
 
 
-def _seats(folder: Path, now: float) -> Iterator[Seat]:
-    return (_seat(path, now) for _, path in sorted(_seat_files(folder).items()))
+def _states(folder: Path, now: float) -> Iterator[NodeState]:
+    return (_state(path, now) for _, path in sorted(_state_files(folder).items()))
 
 
-def _seat(path: Path, now: float) -> Seat:
-    """`now` is a fresh file's time, so that only the file server's clock is trusted."""
+def _state(path: Path, now: float) -> NodeState:
+    """`now` is the time of a file that was just touched, because the nodes' clocks may differ."""
     stored = files.read_json(path)
     alive = now - path.stat().st_mtime < DEAD_SECONDS and not _died_here(stored)
-    return Seat(_index(path), alive, stored["ending"])
+    return NodeState(_index(path), alive, stored["ending"])
 
 
 @functools.cache
 def _machine() -> str:
-    # Containers may share a host's name, but then not the meaning of its process ids.
+    # Containers may share a host name but have their own process ids, so the namespace counts too.
     namespace = Path("/proc/self/ns/pid")
     space = namespace.stat().st_ino if namespace.exists() else 0
     return _digest(f"{socket.gethostname()} {space} {psutil.boot_time():.0f}")
@@ -197,14 +204,14 @@ def _died_here(stored: dict[str, Any]) -> bool:
 
 @contextlib.contextmanager
 def _locked(pointer: Path) -> Iterator[float]:
-    """`mkdir` is the lock that every shared file system has. Yields the file server's time."""
+    """Lock with `mkdir`, which works on every shared file system. Yields the file server's time."""
     lock = pointer.with_name(f"{pointer.name}.lock")
     holder, since = None, time.monotonic()
     while not _made(lock):
         with contextlib.suppress(FileNotFoundError):
             if holder != (stamp := lock.stat().st_mtime_ns):
                 holder, since = stamp, time.monotonic()
-            elif time.monotonic() - since > DEAD_SECONDS / 2:  # Its holder was killed.
+            elif time.monotonic() - since > DEAD_SECONDS / 2:  # The lock's holder was killed.
                 lock.rmdir()
         time.sleep(0.05)
     try:

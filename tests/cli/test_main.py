@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from probe_runner.cli import main
 from probe_runner.cli.help import _MEANINGS
 from probe_runner.compose.keys import common_defaults
@@ -42,3 +44,22 @@ def test_a_job_leaves_only_its_version():
         "outputs/offline/latest",
         "outputs/offline/v001",
     ]
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--hydra-help",
+        "--info",
+        "--package",
+        "--run",
+        "--shell-completion",
+        "--experimental-rerun",
+        "-i",
+        "-p",
+        "-r",
+        "-sc",
+    ],
+)
+def test_hydras_other_flags_are_refused(refused, flag):
+    assert f"{flag} is not a flag" in refused(flag)

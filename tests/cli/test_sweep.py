@@ -39,6 +39,7 @@ def test_every_job_runs_and_the_highest_code_wins(capfd):
         (["task=offline,stopper", "task.act=find"], "task.act is not a key"),
         (["seed=range(0,1000000000)"], "1000 jobs"),
         (["hydra.job.name=a,b"], "cannot be swept"),
+        (["hydra.sweeper._target_=other.Sweeper"], "Only hydra/sweeper=basic"),
         (["hydra/launcher=jobib"], "Did you mean joblib?"),
     ],
 )

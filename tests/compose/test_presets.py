@@ -96,3 +96,20 @@ def test_a_bad_preset_is_refused_with_its_cause(refused, text, said):
 
 def test_an_unknown_encoding_is_named(refused):
     assert "line 2: this is not UTF-8" in refused(*save("seed: 1\n# 数据", encoding="gbk"))
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_headers_and_line_numbers_survive_a_byte_order_mark(composed, refused, encoding, newline):
+    def saved(*lines):
+        return save("\ufeff" + newline.join(lines), encoding=encoding)
+
+    job = composed(*saved("# @package task", "text: |-", "  数据", "  1.10"), "task=offline")
+    assert job["task"]["text"] == "数据\n1.10"
+    message = refused(*saved("seed: 1", "task:", "\tname: offline"))
+    assert "config.yaml, line 3" in message and "not tabs" in message
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32"])
+def test_a_wide_encoding_that_yaml_cannot_tell_is_refused(refused, encoding):
+    assert "save the file as UTF-8" in refused(*save("seed: 1", encoding=encoding))

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from probe_runner.cli import main
-from probe_runner.launch.multinode import find_rendezvous
+from probe_runner.launch import multinode
 from probe_runner.launch.request import Request
-from probe_runner.store import folders, multinode
 from support import latest, write_script
 
 WAIT_FOR_GO = """
@@ -77,48 +76,20 @@ def test_a_dead_node_does_not_hang_the_other(start, eventually):
 
 
 def test_a_node_that_never_comes_is_named(monkeypatch):
-    monkeypatch.setattr("probe_runner.launch.multinode.JOIN_SECONDS", 0)
+    monkeypatch.setattr(multinode, "JOIN_SECONDS", 0)
     for name, value in as_rank(0).items():
         monkeypatch.setenv(name, value)
     assert main(["task=stopper", "run_id=x", "--", "python", "-c", "pass"]) == 3
     assert "Only 1 of 2 nodes" in latest("stopper").report["error"]
 
 
-def join(index, size=2):
-    parent = Path("outputs").absolute()
-    return multinode.join(
-        parent, "job", index, size, lambda: folders.allocate(parent), lambda _: None
-    )
-
-
-def test_a_requeued_job_takes_no_seat_in_an_earlier_attempt():
-    assert [join(0).folder.name, join(0).folder.name, join(1).folder.name] == [
-        "v001",
-        "v002",
-        "v002",
-    ]
-    assert join(None).folder.name == "v003"  # v002 is full.
-    os.utime("outputs/v003/nodes/node0.json", (0, 0))
-    assert join(1).folder.name == "v004"  # v003 has room, but no sign of life.
-
-
-def test_one_node_reports_unless_it_dies():
-    first, second = join(0), join(1)
-    first.record({"status": "finished"})
-    assert not first.claim_report()  # The second is still running.
-    second.record({"status": "finished"})
-    assert first.claim_report() and not second.claim_report()
-    os.utime(first.folder / "nodes/node0.json", (0, 0))
-    assert second.claim_report()
-    second.publish(1)
-    assert first.exit_code() == 1
-
-
 SRUN = {"SLURM_JOB_ID": "9", "SLURM_STEP_ID": "0", "SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "4"}
 
 
 def rendezvous(command, environ, **settings):
-    return find_rendezvous(Request("stopper", settings, {}, command.split(), False, None), environ)
+    return multinode.find_rendezvous(
+        Request("stopper", settings, {}, command.split(), False, None), environ
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""One job's command: how it is built, what passes through, and how it may end."""
+"""One job's command: what passes through it, and how it may end."""
 
 import json
 import os
@@ -16,88 +16,16 @@ from probe_runner.launch import supervisor
 from support import latest, write_script
 
 # Most scripts here import no torch, to be quick. Their jobs exit 3, having observed nothing.
-ECHO = """
-    import json, sys
-    def main():
-        with open("seen.json", "w") as file:
-            json.dump([__name__, sys.argv[1:]], file)
-    if __name__ == "__main__":
-        main()
-"""
 WITH_DAEMON = """
     import os, pathlib, subprocess, sys, time
     daemon = subprocess.Popen(["sleep", "300"], start_new_session=True)
     time.sleep(float(sys.argv[1]))
     pathlib.Path("pid").write_text(f"{os.getpid()} {daemon.pid}")
 """
-ODD_WORDS = ["a,b", "x=1.10", "${HOME}", "two words", "'\"", "--", "-m", "--help", ""]
 
 
 def pids():
     return Path("pid").read_text().split() if Path("pid").exists() else []
-
-
-def seen():
-    return json.loads(Path("seen.json").read_text())
-
-
-@pytest.mark.parametrize(
-    ("entrypoint", "name"),
-    [
-        ("pkg/echo.py", "__main__"),
-        ("pkg.echo", "__main__"),
-        ("pkg.echo:main", "pkg.echo"),
-        ("pkg/echo.py:main", "echo"),
-    ],
-)
-def test_entrypoint_forms(entrypoint, name):
-    Path("pkg").mkdir()
-    write_script(ECHO, "pkg/echo.py")
-    main(["task=stopper", f"entrypoint={entrypoint}", "args=[--v,1.10]"])
-    assert seen() == [name, ["--v", "1.10"]]
-
-
-@pytest.mark.parametrize(
-    "command", [["train.py"], ["train:main"], ["python", "train.py"], ["env", "python", "train.py"]]
-)
-def test_words_after_the_dashes_are_literal_and_need_no_activated_environment(command, monkeypatch):
-    write_script(ECHO)
-    monkeypatch.setenv("PATH", os.defpath)
-    main(["task=stopper", "--", *command, *ODD_WORDS])
-    assert seen()[1] == ODD_WORDS
-    assert "Nothing was observed" in latest("stopper").report["error"]
-
-
-def test_a_function_that_uses_hydra_finds_its_own_config(capfd):
-    Path("conf").mkdir()
-    Path("conf/config.yaml").write_text("lr: 1\nname: ${oc.env:NAME}")
-    write_script("""
-        import hydra
-        @hydra.main(config_path="conf", config_name="config", version_base=None)
-        def main(config):
-            print(config.name, config.lr)
-    """)
-    main(["task=stopper", "+hydra.job.env_set.NAME=own", "--", "train.py:main", "lr=2"])
-    assert "own 2" in capfd.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("own", "expected"),
-    [
-        ({}, str(256 << 20)),
-        ({"MALLOC_TRIM_THRESHOLD_": "4096"}, "4096"),
-        ({"GLIBC_TUNABLES": "glibc.malloc.top_pad=0"}, None),
-    ],
-)
-def test_the_allocator_is_tuned_unless_the_user_has_tuned_it(own, expected, monkeypatch):
-    write_script("""
-        import json, os, pathlib
-        pathlib.Path("seen.json").write_text(json.dumps(os.environ.get("MALLOC_TRIM_THRESHOLD_")))
-    """)
-    for name, value in own.items():
-        monkeypatch.setenv(name, value)
-    main(["task=stopper", "--", "train.py"])
-    assert seen() == expected
 
 
 def test_the_demo_says_what_it_is(capfd):

@@ -1,6 +1,7 @@
 """Python imports this at start-up. It attaches the probe once the script has imported torch.
 
-Nothing heavy loads before that, so variables set ahead of `import torch` still count.
+Nothing heavy loads before that, so environment variables that the script sets ahead of
+`import torch` still take effect.
 """
 
 import importlib.machinery
