@@ -3,13 +3,15 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from probe_runner.capture.events import result_slots
-from probe_runner.tensors.nested import slots
+from probe_runner.ops.schemas import written_arguments
+from probe_runner.replay.rng import RandomState, generators_among
+from probe_runner.tensors.nested import tensors_in
 
 _set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
 
@@ -60,23 +62,18 @@ def _set_autocast(stack: contextlib.ExitStack, wanted: Mapping[str, torch.dtype 
             torch.set_autocast_cache_enabled(False)
 
 
-def _may_communicate(kernel: Any) -> bool:
-    # Collectives live outside these namespaces, and so do custom kernels, which may hide one.
+def may_communicate(kernel: Any) -> bool:
+    """Whether a kernel is a collective, or a custom kernel that may hide one."""
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return distributed and kernel.namespace not in ("aten", "prim", "profiler")
+    return distributed and getattr(kernel, "namespace", None) not in ("aten", "prim", "profiler")
 
 
-def _declared_writes(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The tensors that a kernel's schema says it writes."""
-    schema = kernel._schema
-    if not schema.is_mutable:
-        return []
-    written = [
-        args[index] if index < len(args) else kwargs.get(argument.name)
-        for index, argument in enumerate(schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
-    return [tensor for _, tensor in slots("input", written)]
+_written_arguments = cache(written_arguments)
+
+
+def _written_tensors(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    places = _written_arguments(kernel)
+    return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
 
 
 class Guard(TorchDispatchMode):
@@ -93,24 +90,21 @@ class Guard(TorchDispatchMode):
         self.drew = False
         self.dtypes: set[torch.dtype] = set()
         self._own = {_memory(tensor) for tensor in own}
-        self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _may_communicate(func):
+        if may_communicate(func):
             self._refuse("it may communicate")
-        written = _declared_writes(func, args, kwargs)
-        if "batch_norm" in func.__name__ and "backward" not in func.__name__:
-            written += [each for each in args[3:5] if isinstance(each, torch.Tensor)]
+        written = _written_tensors(func, args, kwargs)
         if any(_memory(tensor) not in self._own for tensor in written):
             self._refuse("it writes to a tensor that is not an argument")
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, torch.Generator):
-                self._generators.append((value, value.get_state()))
-        self.drew |= torch.Tag.nondeterministic_seeded in func.tags
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self.drew = True
+            self._random.add({tensor.device for tensor in tensors_in(args)}, ())
+        self._random.add((), generators_among((*args, *kwargs.values())))
         result = func(*args, **kwargs)
-        given = {_memory(tensor) for _, tensor in slots("input", args)}
-        for _, tensor in result_slots(result):
+        given = {_memory(tensor) for tensor in tensors_in(args)}
+        for tensor in tensors_in(result):
             self.dtypes.add(tensor.dtype)
             if _memory(tensor) not in given or func is torch.ops.aten.lift_fresh.default:
                 self._own.add(_memory(tensor))
@@ -124,11 +118,13 @@ class Guard(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # torch's wrapper would import dynamo, which takes seconds.
 
+    def __enter__(self) -> "Guard":
+        self._random = RandomState()
+        return super().__enter__()
+
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        while self._generators:
-            generator, state = self._generators.pop()
-            generator.set_state(state)
+        self._random.restore()
 
 
 def _memory(tensor: torch.Tensor) -> int:
