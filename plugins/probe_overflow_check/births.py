@@ -3,69 +3,69 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from probe_overflow_check.evidence import EvidenceStore
-from probe_overflow_check.operands import Operand, inputs_of, scalars_of
+from probe_overflow_check.causes import diagnose
+from probe_overflow_check.operands import Bad, Operand, computes, inputs_of, scalars_of
 from probe_overflow_check.options import Options
-from probe_overflow_check.roles import Role, plain_op
-from probe_overflow_check.scanning import Bad, extremes, real_values
-from probe_overflow_check.trails import Kind, Labels, Place, Source, Trail, running_instruction
-from probe_overflow_check.verdicts import Verdicts
-from probe_runner.observing import Call, readable
+from probe_overflow_check.origins import Origins
+from probe_overflow_check.repro import Reproducers
+from probe_overflow_check.trails import Birth, Kind, Labels, OpSite, Trail, running_instruction
+from probe_runner.observing import Call, Session, readable, summarize
+from probe_runner.plugin import dtype_info
 
 # Describing operands is slow, and one line can go wrong for every layer or parameter of a step.
-DESCRIBED_PER_PLACE_AND_STEP = 8
+DESCRIBED_PER_SITE_AND_STEP = 8
+MAX_OPERANDS = 12
 
+# These add their first argument, which may be a mask, to a product of matrices.
 _BIASED_PRODUCTS = ("addmm", "baddbmm")
 
 
 class Births:
-    def __init__(self, options: Options, labels: Labels, verdicts: Verdicts) -> None:
+    def __init__(
+        self, session: Session, options: Options, labels: Labels, origins: Origins
+    ) -> None:
+        self._session = session
         self._labels = labels
-        self._verdicts = verdicts
-        self._evidence = EvidenceStore(options.repro_budget_mb)
+        self._origins = origins
+        self._reproducers = Reproducers(options.repro_budget_mb)
         self._step = -1
-        self._described: Counter[Place] = Counter()
+        self._described: Counter[OpSite] = Counter()
 
-    def explain(
-        self, call: Call, role: Role, hits: list[Operand]
-    ) -> Iterator[tuple[Operand, list[Trail]]]:
+    def explain(self, call: Call, outputs: list[Operand]) -> Iterator[tuple[Operand, list[Trail]]]:
         """The trails of each bad output. Outputs that go wrong together share one birth."""
+        role = call.info.role
         born: list[Trail] = []
-        for hit in hits:
-            if role is Role.ALLOCATE:
-                yield (
-                    hit,
-                    self._labels.get(hit.values) or _plain_trail(Kind.UNINITIALISED, call, hit),
-                )
-            elif role is Role.IMPORT:
-                yield hit, self._labels.get(hit.values) or self._imported(call, hit)
+        for output in outputs:
+            if role == "allocate":
+                known = self._labels.get(output.values)
+                yield output, known or _plain_trail(Kind.UNINITIALISED, call, output)
+            elif role == "import":
+                yield output, self._labels.get(output.values) or self._imported(call, output)
             else:
-                inputs = [] if role is Role.FACTORY else inputs_of(call, hit)
-                trails = self._inherited(call, role, hit, inputs)
+                inputs = [] if role == "factory" else inputs_of(self._session, call, output)
+                trails = self._inherited(call, output, inputs)
                 if not trails:
-                    trails = born = born or self._born(call, hit, hits, inputs)
-                yield hit, trails
+                    trails = born = born or self._born(call, output, outputs, inputs)
+                yield output, trails
 
-    def _inherited(
-        self, call: Call, role: Role, output: Operand, inputs: list[Operand]
-    ) -> list[Trail]:
+    def _inherited(self, call: Call, output: Operand, inputs: list[Operand]) -> list[Trail]:
         bad_inputs = [each for each in inputs if each.bad]
         trails = [trail for each in bad_inputs for trail in self._trails_of(call, each)]
         seen = Bad(sum({flag for each in bad_inputs for flag in Bad if flag & each.bad}))
-        if all(trail.source.kind is Kind.DELIBERATE for trail in trails):
+        if all(trail.birth.kind is Kind.DELIBERATE for trail in trails):
             # A mask explains its own infinities, but not a NaN or an overflow beside them.
             new = output.bad & ~seen
             if Bad.NAN in new or new and _is_bad_elsewhere(call, output, bad_inputs):
                 return []
-        computes = role is Role.COMPUTE
-        return [trail.through(call, computes) for trail in self._labels.ranked(trails)]
+        return [trail.through(call, computes(call)) for trail in self._labels.ranked(trails)]
 
     def _trails_of(self, call: Call, operand: Operand) -> list[Trail]:
         trails = self._labels.get(operand.values)
-        if not trails:  # No kernel that was watched wrote it.
+        if not trails:  # The value was written outside torch, or in a step that was not watched.
             trails = self._awaited(call) or self._imported(call, operand)
             self._labels.put(operand.values, trails)
         return trails
@@ -74,13 +74,13 @@ class Births:
         """gloo ends some collectives by copying from a buffer of its own into their output."""
         target = readable(call.args[0]) if call.op == "copy_" else None
         trails = [] if target is None else self._labels.get(target)
-        return trails if any(each.source.kind is Kind.RECEIVED for each in trails) else []
+        return trails if any(each.birth.kind is Kind.RECEIVED for each in trails) else []
 
     def _imported(self, call: Call, operand: Operand) -> list[Trail]:
-        if operand.bad != Bad.NAN and _is_mask_or_sentinel(operand.values):
+        if operand.bad != Bad.NAN and _is_mask_or_sentinel(self._session, operand.values):
             return _plain_trail(Kind.DELIBERATE, call, operand)
-        source = Source(Kind.DATA, call, operand.bad, routine=True)
-        return self._register(source, [operand], [])
+        birth = Birth(Kind.DATA, call, operand.bad, routine=True)
+        return self._register(birth, [operand], [])
 
     def _born(
         self, call: Call, output: Operand, outputs: list[Operand], inputs: list[Operand]
@@ -88,71 +88,94 @@ class Births:
         given = [value for value in scalars_of(call) if not math.isfinite(value)]
         if given and (output.bad != Bad.NAN or any(map(math.isnan, given))):
             return _plain_trail(Kind.DELIBERATE, call, output)
-        if call.forward is not None and (cause := self._verdicts.origin_at(call.forward)):
-            return [Trail(cause).through(call, True)]  # The gradient of a known fault.
-        routine = _builds_mask(call, output, inputs) or _is_scratch(call, outputs)
+        if call.forward is not None and (origin := self._origins.origin_at(call.forward)):
+            return [Trail(origin).through(call, True)]  # It follows from the forward's fault.
+        routine = _builds_mask(self._session, call, output, inputs) or _only_in_side_results(
+            call, outputs
+        )
         return self._register(
-            Source(Kind.ACCIDENT, call, output.bad, routine=routine), inputs, outputs
+            Birth(Kind.ACCIDENT, call, output.bad, routine=routine), inputs, outputs
         )
 
-    def _register(
-        self, source: Source, inputs: list[Operand], outputs: list[Operand]
-    ) -> list[Trail]:
-        call = source.call
+    def _register(self, birth: Birth, inputs: list[Operand], outputs: list[Operand]) -> list[Trail]:
+        call = birth.call
         if call.step != self._step:
             self._step = call.step
             self._described.clear()
-        self._described[source.place] += 1
-        limit = 1 if call.phase == "optimizer" else DESCRIBED_PER_PLACE_AND_STEP
-        if self._described[source.place] <= limit and call.selected:
-            source.evidence = self._evidence.collect(call, inputs, outputs)
+        self._described[birth.op_site] += 1
+        limit = 1 if call.phase == "optimizer" else DESCRIBED_PER_SITE_AND_STEP
+        if self._described[birth.op_site] <= limit and call.selected:
+            self._collect_evidence(birth, inputs, outputs)
         if call.forward is None or call.forward.site is not call.site:
-            source.instruction = running_instruction(call)
-        self._verdicts.born(source)
-        return [Trail(source, was_gradient=source.phase in ("backward", "optimizer"))]
+            birth.instruction = running_instruction(call)
+        self._origins.born(birth)
+        return [Trail(birth, was_gradient=birth.phase in ("backward", "optimizer"))]
+
+    def _collect_evidence(
+        self, birth: Birth, inputs: list[Operand], outputs: list[Operand]
+    ) -> None:
+        """Done at once, since the inputs may be changed or freed before a sink is reached."""
+        shown = inputs[:MAX_OPERANDS] + outputs[:MAX_OPERANDS]
+        birth.operands = [_describe(each) for each in shown]
+        if outputs:
+            birth.diagnosis = diagnose(self._session, birth.call, inputs, outputs[0])
+            birth.reproducer = self._reproducers.make(birth.call)
+
+
+def _describe(operand: Operand) -> dict[str, Any]:
+    if operand.overwritten:
+        was = f"held {operand.bad}" if operand.bad else "was finite"
+        summary = f"overwritten by the call; it {was} before"
+    else:
+        # `session.readings.summary` would load numba, which a few tensors do not repay.
+        summary = str(summarize(operand.values, fused=False))
+    return {"slot": operand.slot, "summary": summary, "bad": bool(operand.bad)}
 
 
 def _plain_trail(kind: Kind, call: Call, operand: Operand) -> list[Trail]:
-    return [Trail(Source(kind, call, operand.bad), was_gradient=call.phase == "backward")]
+    return [Trail(Birth(kind, call, operand.bad), was_gradient=call.phase == "backward")]
 
 
 def _is_bad_elsewhere(call: Call, output: Operand, bad_inputs: list[Operand]) -> bool:
     """Whether the output is bad at a position where no input is."""
-    by_position = torch.Tag.pointwise in getattr(call.func, "tags", ())
-    if plain_op(call.op) in _BIASED_PRODUCTS:
+    by_position = call.info.pointwise
+    if call.info.name in _BIASED_PRODUCTS:
         by_position = all(each.slot == "input.0" for each in bad_inputs)
     if not by_position or any(each.values is not each.tensor for each in bad_inputs):
         return False
     if any(each.overwritten for each in bad_inputs):
-        return plain_op(call.op) in ("add", *_BIASED_PRODUCTS)  # These flip no infinity's sign.
+        # The input is gone. These ops keep an infinity's sign, so a new sign is a new overflow.
+        return call.info.name in ("add", *_BIASED_PRODUCTS)
     unexplained = ~output.values.isfinite()
     for each in bad_inputs:
         unexplained &= each.values.isfinite()
     return bool(unexplained.any())
 
 
-def _is_mask_or_sentinel(values: torch.Tensor) -> bool:
-    written_out = values.untyped_storage().resizable()  # As by torch.tensor, and not by NumPy.
-    values = real_values(values)
+def _is_mask_or_sentinel(session: Session, values: torch.Tensor) -> bool:
+    # `torch.tensor(inf)` owns resizable memory. A batch that NumPy loaded does not.
+    is_literal = values.untyped_storage().resizable()
+    values = session.readings.real_values(values)
     return bool(
-        written_out and values.isinf().all() or ((values == 0) | (values == -math.inf)).all()
+        is_literal and values.isinf().all() or ((values == 0) | (values == -math.inf)).all()
     )
 
 
-def _builds_mask(call: Call, output: Operand, inputs: list[Operand]) -> bool:
+def _builds_mask(session: Session, call: Call, output: Operand, inputs: list[Operand]) -> bool:
     """Whether -Inf is the log of a 0/1 mask, or a mask constant that ran out of range."""
     intact = [each.values for each in inputs if not each.overwritten and each.values.numel()]
     if output.bad != Bad.NEGATIVE or not output.values.is_floating_point():
         return False
-    op = plain_op(call.op)
+    op = call.info.name
     if op == "log":
         return any(((each == 0) | (each == 1)).all() and each.any() for each in intact)
-    floor = torch.finfo(output.values.dtype).min / 2
-    lows = [extremes(each)[0] for each in intact] + list(scalars_of(call))
+    # `is_mask_constant` would also excuse a real overflow of float16, whose range ends at -65504.
+    floor = -dtype_info(output.values.dtype).largest / 2
+    lows = [session.readings.extremes(each)[0] for each in intact] + list(scalars_of(call))
     return op in ("add", "mul", "to_copy", "to", "copy") and any(low <= floor for low in lows)
 
 
-def _is_scratch(call: Call, outputs: list[Operand]) -> bool:
+def _only_in_side_results(call: Call, outputs: list[Operand]) -> bool:
     """Whether only a forward's side results are bad, such as the table that CTC loss saves."""
     if call.phase != "forward" or call.written or not isinstance(call.result, tuple):
         return False

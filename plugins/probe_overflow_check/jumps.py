@@ -1,72 +1,113 @@
-"""Finite results that are far larger than anything that went in."""
+"""Finds jumps: finite results that are far larger than anything that went in."""
+
+from typing import NamedTuple
 
 import torch
 
-from probe_overflow_check.describing import located
-from probe_overflow_check.norms import Norms
-from probe_overflow_check.operands import scalars_of
-from probe_overflow_check.roles import blamed_op, plain_op
-from probe_overflow_check.scanning import exact_norm, extremes, real_values
-from probe_overflow_check.trails import Place
-from probe_runner.observing import Call, Session, readable
-from probe_runner.plugin import Finding
+from probe_overflow_check.messages import located
+from probe_overflow_check.operands import blamed_op, scalars_of
+from probe_overflow_check.trails import OpSite
+from probe_runner.observing import Call, Session, StorageMap, readable
+from probe_runner.plugin import Finding, is_mask_constant
 
-_MASK_CONSTANT = -1e4
+# Of an input with more elements than this, the first row is tried before the whole.
+_ROW_FIRST_FROM = 4096
+# The large values in the results of these ops are bounds or fillers that the script chose.
+_WRITE_CONSTANTS = ("nan_to_num", "clamp", "clamp_min", "clamp_max", "index_fill", "threshold")
+
+
+class _Hint(NamedTuple):
+    numel: int
+    dtype: torch.dtype
+    norm: float
 
 
 class Jumps:
-    def __init__(self, session: Session, threshold: float, norms: Norms) -> None:
+    """One large enough input rules a jump out, so the inputs are tried from the cheapest on.
+
+    Most inputs are recent outputs, whose norms are remembered as hints. A write through a raw
+    pointer makes a hint stale, so a hint never reports a jump, and says nothing about NaN or Inf.
+    """
+
+    def __init__(self, session: Session, threshold: float) -> None:
         self._session = session
+        self._readings = session.readings
         self._threshold = threshold
-        self._norms = norms
-        self._findings: dict[Place, Finding] = {}
-        self._changed: set[Place] = set()
+        self._hints: StorageMap[_Hint] = StorageMap()
+        self._findings: dict[OpSite, Finding] = {}
+        self._unreported: set[OpSite] = set()
+
+    def remember(self, call: Call, output: torch.Tensor, norm: float) -> None:
+        if call.written:
+            self.forget(output)  # The write may have changed only a part of the storage.
+        elif call.info.role in ("allocate", "import"):
+            return  # Such memory is often filled from outside torch next.
+        elif norm > 1 or call.phase == "forward":  # `check` needs no smaller norms in a backward.
+            self._hints[output] = _Hint(output.numel(), output.dtype, norm)
+
+    def forget(self, values: torch.Tensor) -> None:
+        self._hints.pop(values)
 
     def check(self, call: Call, output_norm: float) -> None:
-        needed = output_norm / self._threshold
-        if needed <= 1 and _grows_small_values(call):
+        needed = output_norm / self._threshold  # An input of this norm rules a jump out.
+        if needed <= 1 and _grows_small_values(call) or _is_intermediate(call):
             return
-        if _is_intermediate(call):
+        overwritten = call.memo or {}
+        norms = [each.norm for each in overwritten.values()]
+        if norms and max(norms) >= needed:
             return
-        before = call.memo or {}
-        for each in before.values():
-            if each.norm >= needed:
+        # Nearly every call ends in this loop. It reads `args`, since `inputs` is slow to build.
+        for argument in () if overwritten else call.args:
+            if type(argument) is torch.Tensor and self._hinted_norm(argument) >= needed:
                 return
-        # Nearly every call ends in this loop, so it goes by the arguments, with no slots.
-        for argument in () if before else call.args:
-            if type(argument) is torch.Tensor and self._known_norm(argument) >= needed:
-                return
-        unwritten = [readable(tensor) for slot, tensor in call.inputs if slot not in before]
-        inputs = [values for values in unwritten if values is not None]
-        if any(self._known_norm(each) >= needed for each in inputs):
+        intact = [readable(tensor) for slot, tensor in call.inputs if slot not in overwritten]
+        inputs = [values for values in intact if values is not None]
+        if any(self._hinted_norm(each) >= needed for each in inputs):
             return
-        # A large tensor's first row is usually proof enough.
-        rows = (each[0] for each in inputs if each.numel() > 4096)
-        if (inputs or before) and not any(exact_norm(row) >= needed for row in rows):
-            self._look_closely(call, inputs, [each.norm for each in before.values()])
+        rows = (each[0] for each in inputs if each.numel() > _ROW_FIRST_FROM)
+        if (inputs or norms) and not any(self._readings.wide_norm(row) >= needed for row in rows):
+            self._measure(call, inputs, norms)
 
-    def _known_norm(self, tensor: torch.Tensor) -> float:
+    def _hinted_norm(self, tensor: torch.Tensor) -> float:
+        """The norm that the tensor had when a kernel returned it, or 0 if that is not known."""
         values = readable(tensor)
-        known = None if values is None else self._norms.recall(values)
-        return known.value if known is not None and known.exact else 0.0
+        if values is None or (hint := self._hints.get_if_unchanged(values)) is None:
+            return 0.0
+        # An expanded view can have as many elements as its base, and another norm.
+        is_whole = hint.numel == values.numel() and 0 not in values.stride()
+        return hint.norm if is_whole and hint.dtype is values.dtype else 0.0
 
-    def _look_closely(self, call: Call, inputs: list[torch.Tensor], norms: list[float]) -> None:
+    def _measure(self, call: Call, inputs: list[torch.Tensor], norms: list[float]) -> None:
+        """Read the inputs in full. `norms` has those of the inputs that the call overwrote."""
         outputs = [values for _, t in call.outputs if (values := readable(t)) is not None]
         if call.phase == "forward" and not call.written:
             outputs = outputs[:1]  # The rest are side results, such as a norm layer's 1/std.
-        output_norm = max(map(exact_norm, outputs), default=0.0)
+        output_norm = max(map(self._readings.wide_norm, outputs), default=0.0)
         for values in sorted(inputs, key=torch.numel):
-            norms.append(exact_norm(values))
+            norms.append(self._readings.wide_norm(values))
             if not output_norm > self._threshold * norms[-1]:
                 return
         largest = max(norms)
         ratio = output_norm / largest if largest else output_norm
-        if ratio > self._threshold and not _applies_mask_constant(call, outputs[0]):
+        if ratio > self._threshold and not self._applies_mask_constant(call, outputs[0]):
             self._found(call, largest, output_norm, ratio)
 
+    def _applies_mask_constant(self, call: Call, output: torch.Tensor) -> bool:
+        """Whether this is `(1 - mask) * -1e9`, `mask * 1e9`, or a bound that stands for Inf."""
+        op = call.info.name
+        if op in _WRITE_CONSTANTS:
+            return True
+        has_constant = any(is_mask_constant(-abs(value)) for value in scalars_of(call))
+        if op not in ("mul", "add", "sub", "rsub") or not has_constant:
+            return False
+        low, high = self._readings.extremes(output)
+        values = self._readings.real_values(output)
+        two_valued = bool(((values == low) | (values == high)).all())
+        return two_valued and (is_mask_constant(low) and high <= 0 or low == 0)
+
     def _found(self, call: Call, input_norm: float, output_norm: float, ratio: float) -> None:
-        place = call.site.file, call.site.line, blamed_op(call), call.phase
-        if place not in self._findings:
+        op_site = call.site.file, call.site.line, blamed_op(call), call.phase
+        if op_site not in self._findings:
             message = (
                 f"{blamed_op(call)} raised the norm from {input_norm:.3g} to {output_norm:.3g}."
             )
@@ -74,18 +115,18 @@ class Jumps:
             finding.details.update(
                 count=0, ratio=ratio, input_norm=input_norm, output_norm=output_norm
             )
-            self._findings[place] = finding
-        self._findings[place].details["count"] += 1
-        self._changed.add(place)
+            self._findings[op_site] = finding
+        self._findings[op_site].details["count"] += 1
+        self._unreported.add(op_site)
 
     def report(self) -> None:
-        for place, finding in self._findings.items() if self._changed else ():
-            self._session.report(finding, ("jump", place))
-        self._changed.clear()
+        for op_site, finding in self._findings.items() if self._unreported else ():
+            self._session.report(finding, ("jump", op_site))
+        self._unreported.clear()
 
 
 def _is_intermediate(call: Call) -> bool:
-    """Whether the next kernel of a stock formula scales this result down again."""
+    """Whether this is a step of a well-known formula, which scales the result down again."""
     if call.phase == "optimizer":
         return not any(tensor.requires_grad for _, tensor in call.written)
     if call.op == "pow" and not isinstance(call.args[0], torch.Tensor):
@@ -94,19 +135,8 @@ def _is_intermediate(call: Call) -> bool:
 
 
 def _grows_small_values(call: Call) -> bool:
-    """Normalising, clipping and Adam divide by small numbers, and end at usual sizes."""
+    """Normalising, clipping and Adam divide by small numbers, and end at usual sizes.
+
+    For such calls, the result's norm must itself pass the threshold to count as a jump.
+    """
     return call.phase != "forward" or call.op == "rsqrt"
-
-
-def _applies_mask_constant(call: Call, output: torch.Tensor) -> bool:
-    """Whether this is `(1 - mask) * -1e9`, `mask * 1e9`, or a bound that stands in for infinity."""
-    op = plain_op(call.op)
-    constants = [value for value in scalars_of(call) if abs(value) >= -_MASK_CONSTANT]
-    if op in ("nan_to_num", "clamp", "clamp_min", "clamp_max", "index_fill", "threshold"):
-        return True
-    if op not in ("mul", "add", "sub", "rsub") or not constants:
-        return False
-    low, high = extremes(output)
-    values = real_values(output)
-    two_valued = bool(((values == low) | (values == high)).all())
-    return two_valued and (low <= _MASK_CONSTANT and high <= 0 or low == 0)

@@ -7,23 +7,38 @@ only decides what a finding is named after.
 import contextlib
 from collections.abc import Iterator
 
+from probe_overflow_check.births import Births
+from probe_overflow_check.jumps import Jumps
 from probe_overflow_check.options import Options
-from probe_overflow_check.tracer import Tracer
+from probe_overflow_check.origins import Origins
+from probe_overflow_check.screen import KernelScreen
+from probe_overflow_check.sinks import Sinks
+from probe_overflow_check.trails import Labels
 from probe_runner.observing import Session
 
 
 @contextlib.contextmanager
 def observe(session: Session, options: Options) -> Iterator[None]:
-    tracer = Tracer(session, options)
+    labels = Labels()
+    origins = Origins(session, options, labels)
+    sinks = Sinks(session, labels, origins)
+    jumps = Jumps(session, options.jump_threshold)
+    births = Births(session, options, labels, origins)
+    screen = KernelScreen(session, labels, births, origins, sinks, jumps)
+
+    def step_end(step: int) -> None:
+        sinks.step_end()
+        origins.settle(step)
+        jumps.report()
+
     session.subscribe(
-        before_kernel=tracer.before_kernel,
-        after_kernel=tracer.after_kernel,
+        before_kernel=screen.before_kernel,
+        after_kernel=screen.after_kernel,
         views=False,
-        after_module=tracer.sinks.after_module,
-        before_backward=tracer.sinks.before_backward,
-        before_update=tracer.before_update,
-        after_update=tracer.sinks.after_update,
-        step_end=tracer.step_end,
+        after_module=sinks.after_module,
+        before_backward=sinks.before_backward,
+        after_update=sinks.after_update,
+        step_end=step_end,
     )
     yield
-    tracer.run_end()
+    sinks.run_end(screen.running_with)

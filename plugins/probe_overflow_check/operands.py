@@ -1,18 +1,30 @@
-"""A kernel's inputs as they were when it ran, though it may have overwritten some."""
+"""What a kernel call was given, which of its values were bad, and which op is blamed for it."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from enum import IntFlag
+from typing import NamedTuple
 
 import torch
 
-from probe_overflow_check.norms import Norms
-from probe_overflow_check.roles import Role, role_of
-from probe_overflow_check.scanning import Bad, badness, can_be_bad, screen
-from probe_runner.observing import Call, readable
+from probe_runner.observing import Call, Session, leaves, readable
+from probe_runner.plugin import parse_slot
+
+
+class Bad(IntFlag):
+    """The non-finite values in a tensor. If it holds a NaN, its infinities are not looked for."""
+
+    NONE = 0
+    NAN = 1
+    POSITIVE = 2
+    NEGATIVE = 4
+
+    def __str__(self) -> str:
+        return "NaN" if Bad.NAN in self else {2: "+Inf", 4: "-Inf"}.get(self.value, "Inf")
 
 
 class Operand(NamedTuple):
+    """`values` is the `readable` form of `tensor`. If `overwritten`, `bad` is from before that."""
+
     slot: str
     tensor: torch.Tensor
     values: torch.Tensor
@@ -21,61 +33,79 @@ class Operand(NamedTuple):
 
 
 class Before(NamedTuple):
+    """What an argument held before the kernel overwrote it. `call.memo` has one for each slot."""
+
     norm: float = 0.0
     bad: Bad = Bad.NONE
 
 
-def before_writing(call: Call, norms: Norms) -> dict[str, Before]:
-    """What is worth knowing of each argument that is about to be lost. It goes in `call.memo`."""
-    reads = role_of(call.op) in (Role.COMPUTE, Role.MOVE)
-    # A written keyword is an `out=`, whose old contents are not read.
-    return {
-        slot: _look(tensor, norms) if reads and slot[len("input.")].isdecimal() else Before()
-        for slot, tensor in call.written
-    }
+def can_be_bad(tensor: torch.Tensor) -> bool:
+    dtype = tensor.dtype
+    return dtype.is_floating_point or dtype.is_complex
 
 
-def _look(tensor: torch.Tensor, norms: Norms) -> Before:
-    values = readable(tensor) if can_be_bad(tensor) else None
-    if values is None:
-        return Before()
-    if (known := norms.recall_if_unchanged(values)) is not None and known.exact:
-        return Before(known.value)
-    norm = screen(values)
-    return Before(norm, Bad.NONE if math.isfinite(norm) else badness(values))
+def badness(session: Session, values: torch.Tensor) -> Bad:
+    if not can_be_bad(values):
+        return Bad.NONE
+    low, high = session.readings.extremes(values)
+    if math.isnan(low) or math.isnan(high):
+        return Bad.NAN
+    return Bad((high == math.inf) * Bad.POSITIVE + (low == -math.inf) * Bad.NEGATIVE)
 
 
-def input_badness(call: Call, slot: str, values: torch.Tensor) -> Bad:
-    return call.memo[slot].bad if call.memo and slot in call.memo else badness(values)
+def input_badness(session: Session, call: Call, slot: str, values: torch.Tensor) -> Bad:
+    """What an input held when the kernel began."""
+    return call.memo[slot].bad if call.memo and slot in call.memo else badness(session, values)
 
 
-def inputs_of(call: Call, output: Operand) -> list[Operand]:
+def inputs_of(session: Session, call: Call, output: Operand) -> list[Operand]:
     """The inputs that can have affected one output."""
     written = {id(tensor): slot for slot, tensor in call.written}
-    position = _list_position(call, written.get(id(output.tensor), output.slot))
+    output_slot = written.get(id(output.tensor), output.slot)
     operands = []
     for slot, tensor in call.inputs:
         values = readable(tensor)
-        elsewhere = position is not None and slot.count(".") == 2 and not slot.endswith(position)
-        if values is not None and not elsewhere:
-            # In `x.mul_(x)` both arguments are lost.
-            lost = written.get(id(tensor))
-            bad = input_badness(call, lost or slot, values)
-            operands.append(Operand(slot, tensor, values, bad, lost is not None))
+        if values is None or call.info.per_item and _is_another_item(slot, output_slot):
+            continue
+        # Look it up by tensor and not by slot, since `x.mul_(x)` overwrites both its arguments.
+        lost = written.get(id(tensor))
+        bad = input_badness(session, call, lost or slot, values)
+        operands.append(Operand(slot, tensor, values, bad, lost is not None))
     return operands
 
 
-def _list_position(call: Call, slot: str) -> str | None:
-    """A foreach or fused kernel treats each position of its lists by itself."""
-    if call.op.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_for")):
-        return slot[slot.rindex(".") :]
-    return None
+def _is_another_item(slot: str, output_slot: str) -> bool:
+    """Whether an input is in a list of a foreach kernel, at another index than the output."""
+    _, *indices = parse_slot(slot).key.split(".")
+    return bool(indices) and indices[-1] != parse_slot(output_slot).key.split(".")[-1]
 
 
-def scalars_of(call: Call) -> Iterator[float]:
-    pending: list[Any] = [*call.args, *call.kwargs.values()]
-    for value in pending:
-        if isinstance(value, list | tuple):
-            pending += value
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            yield value
+def scalars_of(call: Call) -> list[float]:
+    values = (value for _, value in leaves((call.args, call.kwargs)))
+    return [each for each in values if isinstance(each, int | float) and not isinstance(each, bool)]
+
+
+def reads_before_writing(call: Call, slot: str) -> bool:
+    """Whether the old values of a written argument go into the result. Those of `out=` do not."""
+    return call.info.role in ("compute", "move") and parse_slot(slot).position is not None
+
+
+def computes(call: Call) -> bool:
+    # `dropout` is a kernel of its own only in inference mode, where it passes its input on.
+    return call.info.role == "compute" and call.op != "dropout"
+
+
+def blamed_call(call: Call) -> Call:
+    """A backward kernel is blamed on the call that it differentiates, unless the user wrote it."""
+    forward = call.forward
+    return forward if forward is not None and forward.site is call.site else call
+
+
+def blamed_op(call: Call) -> str:
+    """A finding's `op`: `softmax` for `_softmax`, and `batch_norm` for `native_batch_norm`.
+
+    This is not `info.name`, which replaces synonyms and leaves a custom op's name as it is:
+    users' scripts match on these values.
+    """
+    op = blamed_call(call).op.strip("_")
+    return op.removeprefix("foreach_").removeprefix("native_").removesuffix("_forward")

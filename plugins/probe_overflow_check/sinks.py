@@ -1,4 +1,4 @@
-"""The places where a bad value starts to matter."""
+"""The sinks: the loss, weights, buffers and outputs, where a bad value starts to do harm."""
 
 import math
 import re
@@ -7,49 +7,47 @@ from typing import Any
 
 import torch
 
-from probe_overflow_check.roles import blamed_op
-from probe_overflow_check.scanning import Bad, badness
+from probe_overflow_check.operands import Bad, badness, blamed_call
+from probe_overflow_check.origins import Origins
 from probe_overflow_check.trails import Kind, Labels, Trail
-from probe_overflow_check.verdicts import Verdicts
 from probe_runner.observing import Call, Session, Update, readable, unobserved
 
+# Whether a tensor that holds this kind of bad value, from this trail, is harmed by it.
 Matters = Callable[[Trail, Bad], bool]
-
-_LOGARITHMS = ("log", "log1p", "log_softmax", "logsumexp", "xlogy")
 
 
 class Sinks:
-    def __init__(self, session: Session, labels: Labels, verdicts: Verdicts) -> None:
+    def __init__(self, session: Session, labels: Labels, origins: Origins) -> None:
         self._session = session
         self._labels = labels
-        self._verdicts = verdicts
+        self._origins = origins
         self._outputs_without_backward: list[Trail] = []
         self._losses_unless_skipped: list[Trail] = []
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
-        self._verdicts.inference_only = False
+        self._origins.inference_only = False
         self._outputs_without_backward = []
         for root in roots if self._labels else ():
             trails = self._trails(root, _always if root.numel() == 1 else _spoils_a_result)
             # A penalty on scaled gradients overflows on the steps that a GradScaler then skips.
             self._losses_unless_skipped += [each for each in trails if _is_gradient(each)]
-            self._verdicts.reached([each for each in trails if not _is_gradient(each)], "the loss")
+            self._origins.reached([each for each in trails if not _is_gradient(each)], "the loss")
 
     def after_update(self, update: Update) -> None:
-        self._verdicts.updated(update.skipped)
+        self._origins.updated(update.skipped)
         losses, self._losses_unless_skipped = self._losses_unless_skipped, []
-        self._verdicts.reached([] if update.skipped else losses, "the loss")
+        self._origins.reached([] if update.skipped else losses, "the loss")
         if not self._labels:
             return
         for parameter in update.parameters():
             if trails := self._trails(parameter, _spoils_a_weight):
-                self._verdicts.reached(trails, self._parameter_name(parameter))
+                self._origins.reached(trails, self._parameter_name(parameter))
             for key, value in update.optimizer.state.get(parameter, {}).items():
                 if isinstance(value, torch.Tensor):
                     self._check(value, f"the optimizer's {key}", _spoils_a_weight)
 
     def written(self, call: Call, tensor: torch.Tensor) -> None:
-        """This may be an update written by hand, or an average's, which no event follows."""
+        """Check weights at once: no event follows a hand-written update or a moving average."""
         if call.phase == "backward" or call.module is not None:
             return
         optimizers = self._session.optimizers()
@@ -77,29 +75,30 @@ class Sinks:
         self._check_buffers(call.module or "", call.func)
         if call.phase != "forward" or _is_nested(call):
             return
-        # A loss or a scaler module passes missing labels on, for the script to mask.
+        # A module without parameters, such as a loss, may pass on NaN labels to be masked later.
         is_model = next(call.func.parameters(), None) is not None
         trails = [each for _, t in call.outputs for each in self._trails(t, _spoils_a_result)]
-        trails = [each for each in trails if is_model or each.source.kind is Kind.ACCIDENT]
-        # The next part of the model may still mask it, and so may a loss if gradients are on.
+        trails = [each for each in trails if is_model or each.birth.kind is Kind.ACCIDENT]
+        # Wait for the step's end if a later part of the model, or a loss, may still mask the value.
         if torch.is_grad_enabled() or call.module:
             self._outputs_without_backward = self._labels.ranked(
                 self._outputs_without_backward + trails
             )
         else:
-            self._verdicts.reached(trails, "the model's output")
+            self._origins.reached(trails, "the model's output")
 
     def number_read(self, call: Call) -> None:
-        """A validation loss has no backward, and is seen only here."""
+        """A validation loss starts no backward, so it shows only when `.item()` reads it."""
         if isinstance(call.result, float) and not math.isfinite(call.result):
-            self._check(call.args[0], "a number read with .item()", _spoils_a_reading)
+            self._check(call.args[0], "a number read with .item()", _spoils_a_number)
 
     def step_end(self) -> None:
         outputs, self._outputs_without_backward = self._outputs_without_backward, []
-        self._verdicts.reached(outputs, "the model's output")
+        self._origins.reached(outputs, "the model's output")
         losses, self._losses_unless_skipped = self._losses_unless_skipped, []
-        self._verdicts.reached(losses, "the loss")
-        if self._labels and self._verdicts.unsettled:  # Anything may have been assigned to them.
+        self._origins.reached(losses, "the loss")
+        # A script can assign a bad tensor to a parameter or buffer without running a kernel.
+        if self._labels and self._origins.unsettled:
             self._check_models()
 
     def run_end(self, failed_arguments: Iterable[Any]) -> None:
@@ -107,41 +106,44 @@ class Sinks:
             if isinstance(argument, torch.Tensor):
                 self._check(argument, "a call that then raised", _spoils_a_result)
         crash = self._session.crash
-        if crash is not None and _is_about_numbers(crash) and not self._verdicts.origins:
+        if crash is not None and _is_about_numbers(crash) and not self._origins.found:
             suspects = [trail for trail in self._labels.alive() if self._is_recent(trail)]
             sink = f"a crash ({type(crash).__name__})"
-            self._verdicts.reached(self._labels.ranked(suspects)[:1], sink)
-        if self._verdicts.inference_only and crash is None:
+            self._origins.reached(self._labels.ranked(suspects)[:1], sink)
+        if self._origins.inference_only and crash is None:
             self._check_unmasked_results()
-        self._verdicts.finish()
+        self._origins.finish()
 
     def _check_unmasked_results(self) -> None:
-        """No event shows what `model.encode(x)` returns, or what an opaque output holds."""
-        for source in list(self._verdicts.unabsorbed.values()):
-            unmasked = source.absorbed_by is None and _spoils_a_result(Trail(source), source.bad)
-            if unmasked and source.in_model:
-                self._verdicts.reached([Trail(source)], "the model's output")
+        """Assume that an accident in a model's code reached its output, unless it was absorbed.
+
+        No event shows what `model.encode(x)` returns, or what an object of the user's holds.
+        """
+        for birth in list(self._origins.unabsorbed.values()):
+            unmasked = birth.absorbed_by is None and _spoils_a_result(Trail(birth), birth.bad)
+            if unmasked and birth.in_model:
+                self._origins.reached([Trail(birth)], "the model's output")
 
     def _is_recent(self, trail: Trail) -> bool:
-        source = trail.source
-        unplanned = source.kind is Kind.DATA and trail.computed or not source.routine
-        if source.kind > Kind.DATA or not unplanned or source.absorbed_by is not None:
+        birth = trail.birth
+        unplanned = birth.kind is Kind.DATA and trail.computed or not birth.routine
+        if birth.kind > Kind.DATA or not unplanned or birth.absorbed_by is not None:
             return False
-        return source.call.step == self._session.step
+        return birth.call.step == self._session.step
 
     def _check(self, tensor: torch.Tensor, sink: str, matters: Matters) -> None:
-        self._verdicts.reached(self._trails(tensor, matters), sink)
+        self._origins.reached(self._trails(tensor, matters), sink)
 
     def _trails(self, tensor: torch.Tensor, matters: Matters) -> list[Trail]:
         values = readable(tensor)
         if values is None or not (trails := self._labels.get(values)):
             return []
         with unobserved():
-            bad = badness(values)
+            bad = badness(self._session, values)
         return [trail for trail in trails if bad and matters(trail, bad)]
 
     def _parameter_name(self, parameter: torch.Tensor) -> str:
-        if self._verdicts.full:
+        if self._origins.full:
             return "a parameter"
         named = self._session.parameters().items()
         return next(
@@ -157,14 +159,14 @@ def _is_nested(call: Call) -> bool:
 
 
 def _is_about_numbers(crash: BaseException) -> bool:
-    """A wrong shape is not the fault of a NaN that happens to be alive."""
+    """Whether a NaN can explain the crash. It cannot explain a wrong shape, for example."""
     words = r"nan|\binf\b|finite|converge|diverge|between 0 and 1|constraint|singular|invalid"
     by_type = isinstance(crash, AssertionError | ArithmeticError | torch.linalg.LinAlgError)
     return by_type or re.search(words, str(crash), re.IGNORECASE) is not None
 
 
 def _is_gradient(trail: Trail) -> bool:
-    return trail.source.phase == "backward"
+    return trail.birth.phase == "backward"
 
 
 def _always(trail: Trail, bad: Bad) -> bool:
@@ -173,35 +175,41 @@ def _always(trail: Trail, bad: Bad) -> bool:
 
 def _spoils_a_weight(trail: Trail, bad: Bad) -> bool:
     """A parameter may hold -inf from the start, as a CRF's forbidden transitions do."""
-    source = trail.source
-    if trail.was_gradient or source.kind is Kind.RECEIVED:
+    birth = trail.birth
+    if trail.was_gradient or birth.kind is Kind.RECEIVED:
         return True
-    # Such data is a gradient that was edited outside torch, or a checkpoint's optimizer state.
-    entered_update = source.kind is Kind.DATA and source.call.phase == "optimizer"
-    return (source.kind is Kind.ACCIDENT or entered_update) and bad != Bad.NEGATIVE
+    # Data first seen in an update is a gradient edited outside torch, or loaded optimizer state.
+    entered_update = birth.kind is Kind.DATA and birth.call.phase == "optimizer"
+    return (birth.kind is Kind.ACCIDENT or entered_update) and bad != Bad.NEGATIVE
 
 
 def _spoils_a_result(trail: Trail, bad: Bad) -> bool:
     """Outputs and buffers may hold masks, log-probabilities, sentinels and missing labels."""
-    source = trail.source
-    if source.kind is Kind.ACCIDENT:
-        expected = source.routine or blamed_op(source.call) in _LOGARITHMS
+    birth = trail.birth
+    if birth.kind is Kind.ACCIDENT:
+        expected = birth.routine or _makes_log_probabilities(birth.call)
         return bad != Bad.NEGATIVE or not expected
-    if source.kind is Kind.DELIBERATE:
+    if birth.kind is Kind.DELIBERATE:
         return trail.computed and bad == Bad.NAN
-    log_probabilities = bad == Bad.NEGATIVE and source.bad in (Bad.NEGATIVE, Bad.NONE)
-    return trail.computed and not log_probabilities and source.kind is not Kind.UNINITIALISED
+    log_probabilities = bad == Bad.NEGATIVE and birth.bad in (Bad.NEGATIVE, Bad.NONE)
+    return trail.computed and not log_probabilities and birth.kind is not Kind.UNINITIALISED
+
+
+def _makes_log_probabilities(call: Call) -> bool:
+    """They are natural logs. -Inf from log2 or log10, as in decibels, is a fault."""
+    info = blamed_call(call).info
+    return info.logarithmic and info.name not in ("log2", "log10")
 
 
 def _spoils_a_buffer(trail: Trail, bad: Bad) -> bool:
-    return trail.source.kind is not Kind.DELIBERATE and _spoils_a_result(trail, bad)
+    return trail.birth.kind is not Kind.DELIBERATE and _spoils_a_result(trail, bad)
 
 
-def _spoils_a_reading(trail: Trail, bad: Bad) -> bool:
-    """A gradient's norm is often logged on a step that is then skipped."""
-    source = trail.source
-    if trail.was_gradient or source.kind > Kind.DATA:
+def _spoils_a_number(trail: Trail, bad: Bad) -> bool:
+    """Gradients do not count: scripts log their norm even on steps that a GradScaler skips."""
+    birth = trail.birth
+    if trail.was_gradient or birth.kind > Kind.DATA:
         return False
     if bad == Bad.NAN:
         return _spoils_a_result(trail, bad)
-    return not source.routine and source.call.op != "exp"  # An early perplexity may overflow.
+    return not birth.routine and birth.call.op != "exp"  # An early perplexity may overflow.

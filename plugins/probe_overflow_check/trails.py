@@ -1,59 +1,71 @@
-"""Where each bad value came from, kept by storage so that views and saved tensors follow."""
+"""Where each bad value was born, and the calls that it has passed through since.
+
+A `Birth` is the call that made a bad value, and a `Trail` is its way from there to one tensor.
+`Labels` keeps the trails by storage, so that views and tensors saved for backward have them too.
+"""
 
 import inspect
 import itertools
-import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from probe_overflow_check.roles import Role, blamed_op, role_of
-from probe_overflow_check.scanning import Bad
-from probe_runner.observing import Call
-
-if TYPE_CHECKING:
-    from probe_overflow_check.evidence import Evidence
+from probe_overflow_check.causes import Diagnosis
+from probe_overflow_check.operands import Bad, blamed_op
+from probe_overflow_check.repro import Reproducer
+from probe_runner.observing import Call, StorageMap
 
 MAX_TRAILS = 8
 HOPS_AT_EACH_END = 8
 
-Place = tuple[str | None, int | None, str, str]
+# The file, line, op and phase. The calls that share them get one finding between them.
+OpSite = tuple[str | None, int | None, str, str]
 
-_births = itertools.count()
+_birth_numbers = itertools.count()
 
 
 class Kind(IntEnum):
-    """In the order of suspicion."""
+    """How a bad value came about. The kind most likely to be at fault comes first."""
 
-    ACCIDENT = 0
-    DATA = 1
-    RECEIVED = 2
-    DELIBERATE = 3
+    ACCIDENT = 0  # A kernel computed it.
+    DATA = 1  # It was already bad when it entered torch.
+    RECEIVED = 2  # Another rank sent it.
+    DELIBERATE = 3  # The script asked for it, as for a mask of -inf.
     UNINITIALISED = 4
 
 
 @dataclass(eq=False)
-class Source:
-    """The birth of a bad value. `routine` marks one that is no news unless it reaches a sink."""
+class Birth:
+    """The first appearance of a bad value. It becomes an origin if the value reaches a sink.
+
+    routine      healthy scripts make such values too, as with missing labels or a mask's log
+    operands, diagnosis, reproducer  the evidence, if any was collected
+    instruction  the bytecode offset in the user's frame, which tells apart the calls of one line
+    absorbed_by  the first kernel that took the value in and gave only finite results
+    internal     one call of the user's, or one backward node, both made and absorbed it
+    in_model     a model's code made it, in a run that has had no backward
+    sent         a collective sent it to other ranks
+    """
 
     kind: Kind
     call: Call
     bad: Bad
-    evidence: "Evidence | None" = None
     routine: bool = False
+    operands: list[dict[str, Any]] | None = None
+    diagnosis: Diagnosis | None = None
+    reproducer: Reproducer | None = None
+    instruction: int | None = None
     absorbed_by: Call | None = None
     internal: bool = False
-    instruction: int | None = None
     in_model: bool = False
     sent: bool = False
-    sunk: bool = False
-    order: int = field(default_factory=_births.__next__)
+    reached_sink: bool = False
+    order: int = field(default_factory=_birth_numbers.__next__)
 
     def absorb(self, call: Call) -> None:
-        """It is `internal` if one call of the user's, or one backward node, made and removed it."""
         born, self.absorbed_by = self.call, call
         if born.site is not call.site:
             return
@@ -64,16 +76,16 @@ class Source:
 
     @property
     def phase(self) -> str:
-        imported = self.kind is Kind.DATA or role_of(self.call.op) is Role.IMPORT
+        imported = self.kind is Kind.DATA or self.call.info.role == "import"
         return "data" if imported else self.call.phase
 
     @property
-    def place(self) -> Place:
+    def op_site(self) -> OpSite:
         return self.call.site.file, self.call.site.line, blamed_op(self.call), self.phase
 
 
 def running_instruction(call: Call) -> int | None:
-    """Tells apart the calls on one line of the user's. None if that line is not running."""
+    """The bytecode offset at which the call's line is now, or None if it is not running."""
     frame = inspect.currentframe()
     while frame is not None and call.site.stack:
         if (frame.f_lineno, frame.f_code.co_name) == call.site.stack[0][1:]:
@@ -83,9 +95,14 @@ def running_instruction(call: Call) -> int | None:
 
 
 class Trail(NamedTuple):
-    """A bad value's way from its source. `left_out` counts hops dropped from the middle."""
+    """A bad value's way from its birth to one tensor.
 
-    source: Source
+    left_out      how many hops were dropped from the middle of a long trail
+    computed      whether it went through arithmetic, and was not only copied or moved
+    was_gradient  whether it has been part of a gradient
+    """
+
+    birth: Birth
     hops: tuple[Call, ...] = ()
     left_out: int = 0
     computed: bool = False
@@ -93,12 +110,12 @@ class Trail(NamedTuple):
 
     def through(self, call: Call, computes: bool) -> "Trail":
         hops, left_out = self.hops, self.left_out
-        if not _same_hop(hops[-1] if hops else self.source.call, call):
+        if not _same_hop(hops[-1] if hops else self.birth.call, call):
             hops += (call,)
         if len(hops) > 2 * HOPS_AT_EACH_END:
             hops, left_out = hops[:HOPS_AT_EACH_END] + hops[HOPS_AT_EACH_END + 1 :], left_out + 1
         was_gradient = self.was_gradient or call.phase == "backward"
-        return Trail(self.source, hops, left_out, self.computed or computes, was_gradient)
+        return Trail(self.birth, hops, left_out, self.computed or computes, was_gradient)
 
 
 def _same_hop(first: Call, second: Call) -> bool:
@@ -107,42 +124,44 @@ def _same_hop(first: Call, second: Call) -> bool:
 
 
 class Labels:
-    """A label is a hint: the bad values may be in another view, or gone. Look before using one."""
+    """The trails of each storage that may hold bad values.
+
+    The values may lie in another view of the storage, or have been overwritten, so read a tensor
+    before trusting its label. `survived` has the sites whose values once did no harm for a step.
+    """
 
     def __init__(self) -> None:
-        self._trails: weakref.WeakKeyDictionary[torch.UntypedStorage, list[Trail]]
-        self._trails = weakref.WeakKeyDictionary()
-        self.survived: set[Place] = set()
+        self._trails: StorageMap[list[Trail]] = StorageMap()
+        self.survived: set[OpSite] = set()
 
     def __bool__(self) -> bool:
-        return bool(self._trails)
+        return len(self._trails) > 0
 
     def get(self, values: torch.Tensor) -> list[Trail]:
-        return self._trails.get(values.untyped_storage(), [])
+        return self._trails.get(values) or []
 
     def put(self, values: torch.Tensor, trails: list[Trail]) -> None:
-        """Label what was just written. The rest of the storage keeps its trails."""
-        storage = values.untyped_storage()
-        if values.numel() * values.element_size() < storage.nbytes():
-            trails = trails + self._trails.get(storage, [])
+        """Label what was just written. If that is part of a storage, the old trails stay too."""
+        if values.numel() * values.element_size() < values.untyped_storage().nbytes():
+            trails = trails + self.get(values)
         if trails:
-            self._trails[storage] = self.ranked(trails)
+            self._trails[values] = self.ranked(trails)
         else:
-            self._trails.pop(storage, None)
+            self._trails.pop(values)
 
     def alive(self) -> list[Trail]:
-        return [trail for trails in list(self._trails.values()) for trail in trails]
+        return [trail for trails in self._trails.values() for trail in trails]
 
     def ranked(self, trails: Iterable[Trail]) -> list[Trail]:
-        """The likeliest culprits first, one for each place."""
-        best: dict[tuple[Kind, Place, bool], Trail] = {}
+        """The likeliest culprits first, with one trail for each kind and site."""
+        best: dict[tuple[Kind, OpSite, bool], Trail] = {}
         for trail in sorted(trails, key=self._suspicion):
-            source = trail.source
-            best.setdefault((source.kind, source.place, source.call.selected), trail)
+            birth = trail.birth
+            best.setdefault((birth.kind, birth.op_site, birth.call.selected), trail)
         return list(best.values())[:MAX_TRAILS]
 
     def _suspicion(self, trail: Trail) -> tuple[int, bool, bool, int]:
-        source = trail.source
+        birth = trail.birth
         # Of the collectives that wrote to one buffer, only the last can have left this value.
-        order = -source.order if source.kind is Kind.RECEIVED else source.order
-        return source.kind, source.routine, source.place in self.survived, order
+        order = -birth.order if birth.kind is Kind.RECEIVED else birth.order
+        return birth.kind, birth.routine, birth.op_site in self.survived, order

@@ -1,13 +1,14 @@
 """The one place where tasks ask for readings of a tensor, so that no two read it twice."""
 
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from probe_runner.tensors import scanning
 from probe_runner.tensors.device import PendingSummary
-from probe_runner.tensors.scanning import screen
 from probe_runner.tensors.summarizing import begin_summary, finish_summaries
 from probe_runner.tensors.summary import Summary
 
@@ -21,9 +22,12 @@ class ReadingQueue:
     pointer, which leaves no sign, so an older reading could hide a NaN.
     """
 
+    real_values = staticmethod(scanning.real_values)
+
     def __init__(self) -> None:
         # By the tensor's id. The weak reference tells whether the id still means that tensor.
         self._norms: dict[int, tuple[weakref.ref[torch.Tensor], float]] = {}
+        self._extremes: dict[int, tuple[weakref.ref[torch.Tensor], tuple[float, float]]] = {}
         self._summaries: dict[int, tuple[weakref.ref[torch.Tensor], Any]] = {}
         self._on_devices: weakref.WeakSet[PendingSummary] = weakref.WeakSet()
 
@@ -35,9 +39,23 @@ class ReadingQueue:
         known = self._norms.get(id(values))
         if known is not None and known[0]() is values:
             return known[1]
-        norm = screen(values)
+        norm = scanning.quick_norm(values)
         self._norms[id(values)] = weakref.ref(values), norm
         return norm
+
+    def wide_norm(self, values: torch.Tensor) -> float:
+        """As `norm`, but computed again in float64 if it overflowed."""
+        norm = self.norm(values)
+        return norm if math.isfinite(norm) else scanning.float64_norm(values)
+
+    def extremes(self, values: torch.Tensor) -> tuple[float, float]:
+        """The lowest and highest value: both NaN if any value is, and (inf, -inf) for no values."""
+        known = self._extremes.get(id(values))
+        if known is not None and known[0]() is values:
+            return known[1]
+        extremes = scanning.extremes(values)
+        self._extremes[id(values)] = weakref.ref(values), extremes
+        return extremes
 
     def summary(self, tensor: torch.Tensor) -> Begun | None:
         """Begin a summary, which `finish` completes. None if the tensor cannot be read."""
@@ -61,4 +79,5 @@ class ReadingQueue:
     def forget(self) -> None:
         """Called after each event."""
         self._norms.clear()
+        self._extremes.clear()
         self._summaries.clear()

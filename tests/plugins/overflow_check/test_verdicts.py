@@ -70,6 +70,29 @@ def test_repro_shows_the_bad_value_without_the_model(case, capsys):
         assert "NaN and" in capsys.readouterr().out
 
 
+def out_of_a_list():
+    return torch._foreach_div([torch.ones(2), torch.ones(2)], [1.0, 0.0])[1]
+
+
+def into_an_out_argument():
+    return torch.log(torch.zeros(2), out=torch.ones(2))
+
+
+def twice_the_same_complex_tensor():
+    zeros = torch.zeros(2, dtype=torch.complex64)
+    return (zeros / zeros).real
+
+
+@pytest.mark.parametrize(
+    "fault", [out_of_a_list, into_an_out_argument, twice_the_same_complex_tensor]
+)
+def test_repro_rebuilds_every_form_of_argument(fault, capsys):
+    details = check(fit(lambda y, _: y.sum() + fault().sum())).findings[0].details
+    capsys.readouterr()
+    runpy.run_path(details["repro"])
+    assert "NaN and" in capsys.readouterr().out
+
+
 def two_faults(y, step):
     first = (y * (step != 1)).abs().log().sum()
     return first + (y.detach() / (step != 1)).sum()
@@ -173,6 +196,11 @@ FAULTS = {
     ),
     "in place": (lambda y, _: y.clone().log_().sum(), "log", "forward"),
     "into a view": (lambda y, _: y.sum() + y.detach().clone()[0].sqrt_().sum(), "sqrt", "forward"),
+    "through linspace": (
+        lambda y, _: y.sum() + torch.linspace(y.detach().sum() / 0, 1, 3).sum(),
+        "div",
+        "forward",
+    ),
     "hook": (poisoned_gradient, "mul", "backward"),
     "second order": (
         lambda y, _: torch.autograd.grad((y * 0).abs().pow(1.5).sum(), y, create_graph=True)[
@@ -310,7 +338,7 @@ def grown_through_a_view(x):
         (grown_through_a_view, "add"),
     ],
 )
-def test_no_fault_hides_in_a_tensor_large_enough_to_be_spared_a_scan(fault, op):
+def test_no_fault_hides_in_a_large_tensor(fault, op):
     first = check(fit(lambda y, _: y.sum() + fault(torch.randn(256, 256) * 2).sum())).findings[0]
     assert (first.kind, first.op) == ("origin", op)
 
@@ -328,7 +356,7 @@ def fill_in_a_thread(buffer):
 
 
 @pytest.mark.parametrize("fill", [lambda buffer: buffer.numpy().fill(300), fill_in_a_thread])
-def test_a_buffer_that_was_filled_out_of_sight_proves_nothing(fill):
+def test_a_buffer_that_was_filled_out_of_sight_is_screened_when_used(fill):
     def loss(y, _):
         buffer = torch.zeros(256, 256, dtype=torch.half)
         fill(buffer)

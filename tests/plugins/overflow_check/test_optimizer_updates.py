@@ -1,7 +1,6 @@
-"""A step of Adam goes unwatched only where it provably makes nothing to report."""
+"""Every kernel of an optimizer's update is screened."""
 
 import math
-import re
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ SPOILT_STEP = 2
 
 
 def train(spoil=None, after=None, hook=None):
-    """`spoil` runs just before an update that follows an unwatched one, and `after` just after."""
+    """`spoil` runs just before the update of `SPOILT_STEP`, and `after` just after."""
 
     def work():
         torch.manual_seed(0)
@@ -33,19 +32,15 @@ def train(spoil=None, after=None, hook=None):
     return probed("overflow_check", work, {})
 
 
-def screened(run):
-    return int(re.search(r"Screened ([\d,]+)", run.report["summary"])[1].replace(",", ""))
-
-
 def first(run):
     finding = run.findings[0]
     return finding.kind, finding.op, finding.phase, finding.step
 
 
-def test_a_healthy_update_is_spared_its_screening():
-    spared, watched = train(), train(hook=lambda *_: None)
-    assert not spared.findings and not watched.findings
-    assert screened(spared) < screened(watched) - 30
+def test_a_healthy_update_is_screened_with_or_without_a_hook():
+    plain, hooked = train(), train(hook=lambda *_: None)
+    assert not plain.findings and not hooked.findings
+    assert plain.processes[0].state.observed == hooked.processes[0].state.observed
 
 
 def without_eps(adam, parameter):
@@ -63,7 +58,7 @@ def without_eps(adam, parameter):
         (without_eps, "addcdiv"),
     ],
 )
-def test_an_update_that_can_go_wrong_is_watched(spoil, op):
+def test_a_fault_in_an_update_is_traced_to_its_kernel(spoil, op):
     assert first(train(spoil)) == ("origin", op, "optimizer", SPOILT_STEP)
 
 
@@ -82,5 +77,5 @@ def test_a_step_hook_is_watched():
     assert first(run)[:2] == ("origin", "div")
 
 
-def test_the_watch_is_back_as_soon_as_the_update_ends():
+def test_a_write_just_after_the_update_is_watched():
     assert first(train(after=lambda parameter: parameter.data.div_(0)))[:2] == ("origin", "div")

@@ -1,0 +1,53 @@
+import math
+import weakref
+
+import pytest
+import torch
+
+from probe_runner.tensors.queue import ReadingQueue
+
+# Each reading of a tensor that holds one positive value gives that value.
+READINGS = {
+    "norm": lambda queue, tensor: queue.norm(tensor),
+    "wide_norm": lambda queue, tensor: queue.wide_norm(tensor),
+    "extremes": lambda queue, tensor: queue.extremes(tensor)[1],
+    "summary": lambda queue, tensor: queue.finish([queue.summary(tensor)])[0].max,
+}
+each_reading = pytest.mark.parametrize("read", READINGS.values(), ids=READINGS)
+
+
+@each_reading
+def test_a_tensor_is_read_once_in_an_event_and_again_in_the_next(read):
+    queue, tensor = ReadingQueue(), torch.tensor([3.0])
+    assert read(queue, tensor) == 3
+    tensor.numpy()[0] = 5
+    assert read(queue, tensor) == 3
+    queue.forget()
+    assert read(queue, tensor) == 5
+
+
+@each_reading
+def test_a_new_tensor_does_not_get_the_reading_of_a_dead_one_with_its_id(read):
+    queue, ids = ReadingQueue(), set()
+    for value in range(1, 50):
+        tensor = torch.tensor([float(value)])
+        ids.add(id(tensor))
+        assert read(queue, tensor) == value
+        del tensor
+    assert len(ids) < 49
+
+
+@each_reading
+def test_a_reading_keeps_no_tensor_alive(read):
+    queue, tensor = ReadingQueue(), torch.tensor([3.0])
+    read(queue, tensor)
+    reference = weakref.ref(tensor)
+    del tensor
+    assert reference() is None
+
+
+def test_the_wide_norm_tells_huge_values_from_infinite_ones():
+    queue, huge = ReadingQueue(), torch.full((4,), 1e30)
+    assert queue.norm(huge) == math.inf
+    assert queue.wide_norm(huge) == pytest.approx(2e30)
+    assert queue.wide_norm(torch.tensor([1, math.inf])) == math.inf
