@@ -34,6 +34,8 @@ def kernel_info(kernel: Any) -> OpInfo:
     # A custom kernel may be called `round` or `empty`, and do something else.
     info = OpInfo(op) if is_custom(kernel) else op_info(op, "Aten")
     role = "view" if _only_views(kernel) and info.role != "import" else info.role
+    if role == "factory" and "Tensor" in kernel._overloadname:
+        role = "compute"  # It reads values, as `linspace` does when its ends are tensors.
     return replace(
         info,
         role=role,
