@@ -29,8 +29,8 @@ CASES = {
 CONCLUDE = """
 import sys
 from pathlib import Path
-from probe_runner.job import lifecycle as job
-job.conclude(Path(sys.argv[1]), job.Ending())
+from probe_runner.job import planning, verdict
+verdict.conclude(Path(sys.argv[1]), verdict.Ending())
 """
 
 

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from probe_runner.errors import ProbeAbort, ProbeError, StopRun, UsageError
-from probe_runner.job import lifecycle as jobs
+from probe_runner.job import planning, verdict
 from probe_runner.store.folders import unwritable
 from probe_runner.store.run import Run
 
@@ -21,7 +21,7 @@ _COMMAND_LINE_ONLY = ("entrypoint", "args", "nproc")
 class Probe:
     """Probes what runs between `start()` and `stop()`, or in a `with` block."""
 
-    def __init__(self, job: jobs.Job | None) -> None:
+    def __init__(self, job: planning.Job | None) -> None:
         self._job = job
         self._observation: Observation | None = None
         self._in_block = False
@@ -34,7 +34,7 @@ class Probe:
 
         if current() is not None:
             raise UsageError("A probe is already running in this process. Stop that one first.")
-        folder = jobs.create_folder(self._job, sys.argv)
+        folder = planning.create_folder(self._job, sys.argv)
         self._observation = Observation(self._job, folder, on_stop=self._stopped_by_task)
         self._observation.start(existing_objects=True)
         return self
@@ -79,10 +79,10 @@ class Probe:
 
 def _conclude(folder: Path, status: str) -> Run:
     endings = {
-        "raised": jobs.Ending("failed", "The probed code failed."),
-        "interrupted": jobs.Ending("interrupted", "The probed code was interrupted."),
+        "raised": verdict.Ending("failed", "The probed code failed."),
+        "interrupted": verdict.Ending("interrupted", "The probed code was interrupted."),
     }
-    return jobs.conclude(folder, endings.get(status, jobs.Ending()))[0]
+    return verdict.conclude(folder, endings.get(status, verdict.Ending()))[0]
 
 
 def probe(
@@ -98,7 +98,7 @@ def probe(
     for key in _COMMAND_LINE_ONLY:
         if key in settings:
             raise UsageError(f"{key} is for the command line: a probe watches its own process.")
-    job = jobs.plan(task, settings, options or {})
+    job = planning.plan(task, settings, options or {})
     if not job.plugin.task.needs_entrypoint:
         raise UsageError(f"{task} watches no code. Run it with: probe-runner task={task}")
     return Probe(job)

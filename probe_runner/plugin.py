@@ -12,13 +12,22 @@ from probe_runner.ops.info import OpInfo, op_info
 from probe_runner.ops.names import parse_record, parse_slot
 from probe_runner.report.spreadsheet import write_csv
 from probe_runner.results.findings import Finding, merge_by_site, site_details
-from probe_runner.results.sections import BarChart, Heatmap, LineChart, Matrix, Section, Table
+from probe_runner.results.sections import (
+    BarChart,
+    Heading,
+    Heatmap,
+    LineChart,
+    Matrix,
+    Section,
+    Table,
+)
 from probe_runner.store.run import Run, load_run
 
 __all__ = [
     "Analysis",
     "BarChart",
     "Finding",
+    "Heading",
     "Heatmap",
     "LineChart",
     "Matrix",

@@ -14,8 +14,8 @@ from types import FrameType, TracebackType
 from probe_runner.attach import RUN_VARIABLE
 from probe_runner.capture.user_files import is_own_file
 from probe_runner.errors import StopRun
-from probe_runner.job.lifecycle import stored_job
 from probe_runner.job.observation import Observation, current
+from probe_runner.job.planning import stored_job
 from probe_runner.store.run import Run
 from probe_runner.store.writer import ProcessWriter
 

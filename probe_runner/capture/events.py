@@ -10,6 +10,9 @@ from probe_runner.capture.sites import Site
 from probe_runner.ops.info import OpInfo
 from probe_runner.tensors.nested import Slots, slots
 
+# The task whose handler is running, and whose `memo` a call therefore shows. The bus sets it.
+memo_owner: list[object] = [None]
+
 
 class Call:
     """One call of a module, a torch API function or a kernel, or the backward of one.
@@ -42,7 +45,7 @@ class Call:
     forward: "Call | None" = None
     selected = True
     collective = is_backward = custom = False
-    memo: Any = None
+    _memos: dict[object, Any] | None = None
     func: Any = None
     args: Sequence[Any] = ()
     kwargs: dict[str, Any] = {}
@@ -77,6 +80,17 @@ class Call:
 
     def __repr__(self) -> str:
         return f"<Call {self.name} at step {self.step}>"
+
+    @property
+    def memo(self) -> Any:
+        return None if self._memos is None else self._memos.get(memo_owner[0])
+
+    @memo.setter
+    def memo(self, value: Any) -> None:
+        if self._memos is not None:
+            self._memos[memo_owner[0]] = value
+        elif value is not None:
+            self._memos = {memo_owner[0]: value}
 
     @property
     def inputs(self) -> Slots:
@@ -117,7 +131,7 @@ class Call:
 class Update:
     """An optimizer's step. `grad_scale` is set when a fused optimizer unscales by itself.
 
-    If it is `hideable`, `before_update` may set `hidden`, and its calls then run without events.
+    If it is `hideable`, `before_update` may set `hidden`, and then gets none of its calls.
     """
 
     optimizer: torch.optim.Optimizer

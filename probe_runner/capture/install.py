@@ -1,4 +1,4 @@
-"""Switches on the sources of events that a task's handlers need."""
+"""Switches on the sources of events that the tasks' handlers need."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -35,7 +35,7 @@ def install_capture(tracker: Tracker, undo: ExitStack, existing_objects: bool) -
     BackwardSource(tracker, runner.gradients).install(undo)
     _leave_loader_workers_alone(tracker, undo)
     _learn_rank_at_once(tracker, undo)
-    if tracker.wants_calls or tracker.wants_kernels:
+    if any(each.watches_calls for each in tracker.bus.subscribers):
         tracker.filters_calls = tracker.selection.filters
         install_compile_policy(tracker, undo)
         _install_modes(tracker, runner, undo)
@@ -44,13 +44,11 @@ def install_capture(tracker: Tracker, undo: ExitStack, existing_objects: bool) -
 
 def _install_modes(tracker: Tracker, runner: CallRunner, undo: ExitStack) -> None:
     api = ApiSource(tracker, runner)
-    if "api" in tracker.kinds:
-        tracker.modes.function = api
-    if "kernel" in tracker.kinds or tracker.wants_kernels:
-        tracker.modes.dispatch = KernelSource(tracker)
-    if tracker.modes.function or tracker.modes.dispatch:
+    tracker.modes.function, tracker.modes.dispatch = api, KernelSource(tracker)
+    wants_kernels = any(each.wants_kernels for each in tracker.bus.subscribers)
+    if wants_kernels or tracker.kinds != ("module",):
         api.install_custom_functions(undo)
-    undo.callback(tracker.modes.switch, False)
+    undo.callback(tracker.modes.switch, False, False)
 
 
 def _learn_rank_at_once(tracker: Tracker, undo: ExitStack) -> None:

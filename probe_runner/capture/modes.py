@@ -19,16 +19,17 @@ class Modes:
     def __init__(self) -> None:
         self.function: TorchFunctionMode | None = None
         self.dispatch: TorchDispatchMode | None = None
+        self.watches_functions = False
         self._thread = threading.local()
 
-    def switch(self, on: bool) -> None:
+    def switch(self, functions: bool, kernels: bool) -> None:
+        """Put each mode on or off in this thread."""
         entered = getattr(self._thread, "entered", None)
         if entered is None:
             entered = self._thread.entered = _Entered()
-        if on:
-            entered.enter(self.function, self.dispatch)
-        else:
-            entered.leave()
+        self.watches_functions = functions
+        entered.set_function(self.function if functions else None)
+        entered.set_dispatch(self.dispatch if kernels else None)
 
     @contextlib.contextmanager
     def function_mode(self, on: bool) -> Iterator[None]:
@@ -43,33 +44,38 @@ class Modes:
 
 
 class _Entered:
-    """One thread's modes. A mode that is running is off its stack, so it leaves at a later try."""
+    """One thread's modes.
+
+    torch takes a mode off its stack while that mode handles a call, and puts it back afterwards.
+    A mode that is not found on the stack is therefore removed at the next switch.
+    """
 
     def __init__(self) -> None:
         self._function: TorchFunctionMode | None = None
         self._dispatch: TorchDispatchMode | None = None
         self._thread = threading.get_ident()
 
-    def enter(self, function: TorchFunctionMode | None, dispatch: TorchDispatchMode | None) -> None:
-        if function is not None and self._function is None:
-            _add_function(function)
-            self._function = function
-        if dispatch is not None and self._dispatch is None:
-            _set_dispatch_stack([dispatch, *_dispatch_stack()])
-            self._dispatch = dispatch
-
-    def leave(self) -> None:
-        if self._function is not None and _remove_function(self._function):
+    def set_function(self, mode: TorchFunctionMode | None) -> None:
+        if mode is not None and self._function is None:
+            _add_function(mode)
+            self._function = mode
+        elif mode is None and self._function is not None and _remove_function(self._function):
             self._function = None
-        if self._dispatch is not None and self._dispatch in (stack := _dispatch_stack()):
-            _set_dispatch_stack([mode for mode in stack if mode is not self._dispatch])
+
+    def set_dispatch(self, mode: TorchDispatchMode | None) -> None:
+        if mode is not None and self._dispatch is None:
+            _set_dispatch_stack([mode, *_dispatch_stack()])
+            self._dispatch = mode
+        elif mode is None and self._dispatch is not None and self._dispatch in _dispatch_stack():
+            _set_dispatch_stack([each for each in _dispatch_stack() if each is not self._dispatch])
             self._dispatch = None
 
     def __del__(self) -> None:
         # A thread that ends with Python objects on torch's stacks can hang the interpreter's exit.
         with contextlib.suppress(Exception):
             if self._thread == threading.get_ident():
-                self.leave()
+                self.set_function(None)
+                self.set_dispatch(None)
 
 
 def _function_stack() -> list[Any]:

@@ -1,4 +1,4 @@
-"""The state that all sources of events share, and the one place where handlers are called."""
+"""The state that all sources of events share."""
 
 import threading
 import weakref
@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import torch
 
 from probe_runner.capture.autograd_nodes import NodeOwners
-from probe_runner.capture.events import Call, Handlers
+from probe_runner.capture.bus import Bus, Listeners
+from probe_runner.capture.events import Call
 from probe_runner.capture.filters import Selection
 from probe_runner.capture.modes import Modes
 from probe_runner.capture.module_paths import ModulePaths
@@ -18,7 +19,6 @@ from probe_runner.capture.steps import Clock
 from probe_runner.config.patterns import Ranges
 from probe_runner.config.settings import Settings
 from probe_runner.ops.info import OpInfo
-from probe_runner.tensors.queue import ReadingQueue
 
 _KINDS = {"L0": ("module",), "L1": ("api",), "L2": ("kernel",), "mix": ("module", "api")}
 
@@ -48,7 +48,7 @@ class Tracker:
         self.settings = settings
         self.owner = owner
         self.kinds = _KINDS[settings.level]
-        self.handlers = Handlers()
+        self.bus = Bus()
         self.thread = ThreadState()
         self.clock = Clock(settings.step_on, self._step_ends, self.refresh)
         self.selection = Selection(settings)
@@ -58,27 +58,17 @@ class Tracker:
         self.backwards: dict[Call, Call] = {}  # Of the backward that is running.
         self.modes = Modes()
         self.world = World()
-        self.readings = ReadingQueue()
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.running = True
         self.watching = self.closing = False
         self.crash: BaseException | None = None
         self.interruption: Callable[[], None] | None = None
-        self.seen = self.observed = self.observed_steps = self.modules_called = self.updates = 0
+        self.seen = self.modules_called = self.updates = 0
         self.unrecorded_calls = 0
         self.filters_calls = False
-        self._last_observed_step = -1
         self._steps = Ranges("steps", settings.steps)
         self._ranks = Ranges("ranks", settings.ranks)
         self._lock = threading.RLock()
-
-    @property
-    def wants_calls(self) -> bool:
-        return bool(self.handlers.before_call or self.handlers.after_call)
-
-    @property
-    def wants_kernels(self) -> bool:
-        return bool(self.handlers.before_kernel or self.handlers.after_kernel)
 
     def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         """Run the probe's own code. Its errors end the observation and never reach the user's."""
@@ -98,7 +88,7 @@ class Tracker:
             self.owner.failed(error)
         finally:
             thread.busy = was_busy
-            self.readings.forget()
+            self.bus.readings.forget()
         if self.interruption is not None and not was_busy and not self.closing:
             interruption, self.interruption = self.interruption, None
             interruption()
@@ -111,8 +101,16 @@ class Tracker:
         """Start or stop watching, as the step and the rank now demand."""
         self.world.refreshed()
         self.watching = self._is_chosen() and self.running and self.interruption is None
+        self.bus.choose(self.clock.step)
         if not self.in_backward():  # The engine restores the stacks after each node.
-            self.modes.switch(self.watching)
+            self._switch_modes()
+
+    def _switch_modes(self) -> None:
+        bus = self.bus
+        # A kernel is named after the API call that it runs in, so kernels need that mode too.
+        functions = "api" in self.kinds and (bus.wants_calls or bus.wants_kernels)
+        kernels = bus.wants_kernels or "kernel" in self.kinds and bus.wants_calls
+        self.modes.switch(self.watching and functions, self.watching and kernels)
 
     @property
     def rank_is_chosen(self) -> bool:
@@ -170,36 +168,17 @@ class Tracker:
         if self.filters_calls:
             call.selected = self.selection.admits(named_by, call.step)
 
-    def before_record(self, call: Call) -> None:
-        handler = self.handlers.before_call if call.selected else self.handlers.before_unselected
-        if handler is not None:
-            handler(call)
-
-    def after_record(self, call: Call) -> None:
-        if call.selected and (call.kind == "module" or call.outputs):
-            self.observed += 1
-            if self.handlers.after_call is not None:
-                self.handlers.after_call(call)
-        elif not call.selected and self.handlers.after_unselected is not None:
-            self.handlers.after_unselected(call)
-
-    def announce(self, handler: Callable[..., None] | None, *args: Any) -> None:
-        """Pass on an event that is no call. For a task that watches no calls, it is the news."""
+    def announce(self, listeners: Listeners, *args: Any) -> None:
         self.seen += 1
-        if self.watching and handler is not None:
-            self.observed += not (self.wants_calls or self.wants_kernels)
-            handler(*args)
+        if self.watching:
+            self.bus.announce(listeners, *args)
 
     def end_last_step(self) -> None:
         if self.running and self.seen:
             self._step_ends(self.clock.step)
 
     def _step_ends(self, step: int) -> None:
-        if self.running and self._is_chosen():  # Not `watching`, which a stop ends at once.
-            if self._last_observed_step < step < max(self.clock.steps_begun, 1):
-                self.observed_steps += 1
-                self._last_observed_step = step
-            if self.handlers.step_end is not None:
-                self.handlers.step_end(step)
+        if self.running and self._is_chosen():  # After a stop, `watching` is already false.
+            self.bus.end_step(step, was_begun=step < max(self.clock.steps_begun, 1))
         self.nodes.age()
         self.owner.step_ended(step)

@@ -3,14 +3,15 @@
 import contextlib
 from pathlib import Path
 
+from probe_runner.config.schema import known_fields
 from probe_runner.errors import UsageError
-from probe_runner.job import lifecycle as jobs
+from probe_runner.job import planning, verdict
 from probe_runner.job.hooks import Analysis
 from probe_runner.results.findings import Finding
 from probe_runner.store import files
 from probe_runner.store.run import Run, load_run
 
-_NO_ENDING = jobs.Ending(
+_NO_ENDING = verdict.Ending(
     "interrupted",
     "The job left no record of its end: it was killed, its disk was full, or it is still running.",
 )
@@ -23,6 +24,8 @@ def rebuild_report(path: str) -> int:
     folder = Path(path).expanduser().resolve()
     # load_run explains a wrong path well, but it also refuses a damaged report, which we replace.
     run = Run(folder) if (folder / files.JOB).is_file() else load_run(path)
+    if run.is_member:
+        raise UsageError(f"{path} is a part of the run in {folder.parent}. Name that folder.")
     try:
         run, analysis = conclude_again(run)
     except OSError as error:
@@ -30,25 +33,25 @@ def rebuild_report(path: str) -> int:
             f"Cannot write to {folder}: {error.strerror}. Copy it to a writable disk with room."
         ) from None
     print_report(run, analysis.sections)
-    return jobs.exit_code(run)
+    return verdict.exit_code(run)
 
 
 def conclude_again(run: Run) -> tuple[Run, Analysis]:
     """Write a stored job's reports, keeping how it ended."""
     ending, reported = _stored_ending(run), (run.path / files.REPORT).exists()
-    job = jobs.stored_job(run)
+    job = planning.stored_job(run)
     # A task that runs no script does all its work in the analysis. If that work was interrupted,
     # the report says so, and the work is not started again.
     if not job.plugin.task.needs_entrypoint:
         ending = ending if reported else _NO_ENDING
         if ending.status != "finished":
-            return jobs.conclude(run.path, ending, Analysis())
-    analysis = jobs.analyze(job, run)
+            return verdict.conclude(run.path, ending, Analysis())
+    analysis = verdict.analyze(job, run)
     if reported and (earlier := _earlier_verdict(run)) is not None:
         if analysis.failure and not analysis.findings:
             raise UsageError(f"The report in {run.path} is kept as it is. {analysis.failure}")
         _keep_quoted_source(earlier, analysis.findings)
-    return jobs.conclude(run.path, ending, analysis)
+    return verdict.conclude(run.path, ending, analysis)
 
 
 def _earlier_verdict(run: Run) -> list[Finding] | None:
@@ -67,11 +70,8 @@ def _keep_quoted_source(earlier: list[Finding], findings: list[Finding]) -> None
         finding.details |= {key: details[key] for key in ("source", "excerpt") if key in details}
 
 
-def _stored_ending(run: Run) -> jobs.Ending:
+def _stored_ending(run: Run) -> verdict.Ending:
     path = run.path / files.ENDING
     if not path.exists():
-        return jobs.Ending() if run.status in ("clean", "findings") else _NO_ENDING
-    try:
-        return jobs.Ending(**files.read_json(path))
-    except TypeError as error:
-        raise files.damaged(path, str(error)) from None
+        return verdict.Ending() if run.status in ("clean", "findings") else _NO_ENDING
+    return verdict.Ending(**known_fields(verdict.Ending, files.read_json(path)))

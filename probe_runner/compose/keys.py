@@ -7,7 +7,8 @@ from probe_runner.compose.overrides import unquoted
 from probe_runner.config import schema
 from probe_runner.config.settings import Settings
 from probe_runner.errors import UsageError
-from probe_runner.job.hooks import load_plugin
+from probe_runner.job.hooks import load_plugin, task_names
+from probe_runner.job.planning import plan
 from probe_runner.launch.request import LaunchKeys
 
 
@@ -21,7 +22,7 @@ def checked_values(values: dict[str, Any]) -> dict[str, Any]:
     common = schema.build(Settings, settings)
     checked = values["task"]
     if "???" not in checked.values():
-        checked = vars(schema.build(load_plugin(task).task.options, options, "task."))
+        checked = plan(task, settings, options, check=False).task_values()
     return {"task": {"name": task, **checked}, **vars(common), **vars(keys)}
 
 
@@ -39,11 +40,20 @@ def split_config(values: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str,
         raise UsageError("No task is chosen. Set task=NAME, or `name:` in your task's file.")
     launch = {key: settings.pop(key) for key in vars(LaunchKeys()) if key in settings}
     given = {key: value for key, value in options.items() if key != "name" and value != "???"}
-    types = get_type_hints(load_plugin(options["name"]).task.options)
-    given.update(
-        {key: unquoted(given[key]) for key in given if _takes_several_types(types.get(key))}
-    )
-    return options["name"], settings, given, schema.build(LaunchKeys, launch)
+    name = options["name"]
+    return name, settings, _as_typed(name, given), schema.build(LaunchKeys, launch)
+
+
+def _as_typed(task: str, options: dict[str, Any]) -> dict[str, Any]:
+    """An option that takes several types gets the type that its text was written in."""
+    described = load_plugin(task).task
+    types, typed = get_type_hints(described.options), dict(options)
+    for key, value in options.items():
+        if described.members and key in task_names() and isinstance(value, dict):
+            typed[key] = _as_typed(key, value)
+        elif _takes_several_types(types.get(key)):
+            typed[key] = unquoted(value)
+    return typed
 
 
 def _takes_several_types(annotation: object) -> bool:

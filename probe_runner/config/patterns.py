@@ -47,6 +47,16 @@ class Ranges:
     def __contains__(self, number: int) -> bool:
         return not self.spans or any(low <= number <= high for low, high in self.spans)
 
+    def nth(self, index: int) -> int | None:
+        """The number at this place, counting from 0. None if there are fewer."""
+        start = 0
+        for low, high in sorted(self.spans):
+            low = max(low, start)  # Ranges may overlap.
+            if index <= high - low:
+                return low + index
+            index, start = index - max(high - low + 1, 0), max(high + 1, start)
+        return None if self.spans else index
+
 
 def _span(key: str, item: object) -> tuple[int, int]:
     match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", str(item))

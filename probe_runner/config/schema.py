@@ -41,7 +41,7 @@ def build(schema: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
             known = [prefix + name for name in types]
             raise UsageError(f"{prefix}{key} is not a key. {suggestion(f'{prefix}{key}', known)}")
         try:
-            config[key] = escaped(_as_list(value) if _is_list(types[key]) else value)
+            config[key] = escaped(as_list(value) if _is_list(types[key]) else value)
         except OmegaConfBaseException as error:
             raise UsageError(f"{prefix}{key}: {str(error).splitlines()[0]}.") from None
     try:
@@ -50,7 +50,15 @@ def build(schema: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
         key = f"{prefix}{error.key}"
         raise UsageError(f"{key} is required. Set it with {key}=...") from None
     except ValueError as error:
-        raise UsageError(str(error).split("\n    full_key")[0]) from None
+        # A task words its errors for `task.OPTION`. As a member, its keys have a longer prefix.
+        message = str(error).split("\n    full_key")[0]
+        raise UsageError(re.sub(r"\btask\.(?=\w)", prefix or "task.", message)) from None
+
+
+def known_fields(schema: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored values for which the dataclass has a field, whichever version stored them."""
+    names = {field.name for field in dataclasses.fields(schema)}
+    return {key: value for key, value in values.items() if key in names}
 
 
 def defaults(schema: type) -> dict[str, Any]:
@@ -75,7 +83,7 @@ def _is_list(annotation: Any) -> bool:
     return typing.get_origin(annotation) is list
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple | range) else [value]

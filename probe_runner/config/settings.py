@@ -1,14 +1,15 @@
 """The keys that every task shares, with their defaults and checks."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from probe_runner.config.patterns import Ranges
 from probe_runner.config.schema import one_of
 from probe_runner.errors import UsageError
-from probe_runner.results.findings import SEVERITIES
 
+SEVERITIES = ("critical", "high", "medium", "info")
 LEVELS = ("L0", "L1", "L2", "mix")
 
 _MODULE_NAME = r"Module\..+\.(forward|backward)\.\d+"
@@ -51,6 +52,11 @@ class Settings:
         Ranges("ranks", self.ranks)
         self._check_numbers()
         self._check_names()
+
+    def nth_steps(self, indices: Iterable[int]) -> list[int]:
+        """Among the chosen steps, those at these places, counting from 0."""
+        chosen = map(Ranges("steps", self.steps).nth, indices)
+        return [step for step in chosen if step is not None]
 
     def _check_numbers(self) -> None:
         if self.seed is not None and not 0 <= self.seed < 2**32:

@@ -14,9 +14,8 @@ def failure_of(
 ) -> tuple[str, str | None]:
     """Combine how the command ended with what its processes and the task said of it."""
     by_status = {process.state.status: process.state for process in reversed(run.all_processes)}
-    if "probe_failed" in by_status:
-        error = by_status["probe_failed"].error
-        return "failed", f"The probe failed, through no fault of the script. {error}"
+    if failure := probe_failure(run):
+        return "failed", failure
     if status == "interrupted":
         return status, reason
     if stopped:  # The other ranks, and so the launcher, may well fail once one has left.
@@ -25,15 +24,38 @@ def failure_of(
         raised = by_status.get("raised")
         where = f"Rank {raised.rank}" if raised and raised.distributed else "It"
         return status, f"{reason} {where} raised {raised.error}" if raised else reason
-    observed = any(process.state.observed for process in run.processes)
-    if not observed or _no_modules_at_l0(run) and not run.reported:
-        return "failed", f"Nothing was observed. {_why_nothing(run, task_failure)}"
+    if not has_observed(run):
+        return "failed", f"Nothing was observed. {why_nothing(run, task_failure)}"
     if incomplete := _incomplete_ranks(run):
         return "failed", f"The data of rank {spans(incomplete)} is missing or incomplete."
     return status, reason
 
 
-def coverage_notes(run: Run) -> list[str]:
+def probe_failure(run: Run) -> str | None:
+    for state in (process.state for process in run.all_processes):
+        if state.status == "probe_failed":
+            return f"The probe failed, through no fault of the script. {state.error}"
+    return None
+
+
+def has_observed(run: Run) -> bool:
+    observed = any(process.state.observed for process in run.processes)
+    return observed and not (_no_modules_at_l0(run) and not run.reported)
+
+
+def member_notes(member: Run, whole: Run) -> list[str]:
+    """What a member missed, beyond what the notes of the whole job say."""
+    if member.settings.steps == whole.settings.steps:
+        return _task_notes(member)
+    steps = max((process.state.steps for process in member.processes), default=0)
+    own, common = Ranges("steps", member.settings.steps), Ranges("steps", whole.settings.steps)
+    watched = [step for step in range(steps) if step in own and step in common]
+    which = f"step{'s' * (len(watched) > 1)} {spans(watched)}" if watched else "no step"
+    note = f"It checked {which} of the run's {steps:,}. task.{member.task}.steps chooses others."
+    return [note, *_task_notes(member)]
+
+
+def _task_notes(run: Run) -> list[str]:
     states = [process.state for process in run.processes]
     watched = [state for state in states if state.rank in Ranges("ranks", run.settings.ranks)]
     unmatched = Counter(note for state in watched for note in state.unmatched)
@@ -41,6 +63,11 @@ def coverage_notes(run: Run) -> list[str]:
     notes += [note for state in states for note in state.notes]
     if _no_modules_at_l0(run):
         notes.append(_NO_MODULES)
+    return notes
+
+
+def coverage_notes(run: Run) -> list[str]:
+    states, notes = [process.state for process in run.processes], _task_notes(run)
     if missing := _missing_ranks(run):
         notes.append(f"No data came from rank {spans(missing)}.")
     notes += [
@@ -97,12 +124,12 @@ def _incomplete_ranks(run: Run) -> list[int]:
 
 def _no_modules_at_l0(run: Run) -> bool:
     states = [process.state for process in run.processes]
-    # To a task that watches no calls, the level means something else.
+    # A task that watches no calls, such as grad_probe, reads the level in its own way.
     watches_calls = any(state.watches_calls for state in states)
     return run.level == "L0" and watches_calls and not any(each.modules_called for each in states)
 
 
-def _why_nothing(run: Run, task_failure: str | None) -> str:
+def why_nothing(run: Run, task_failure: str | None) -> str:
     if not run.processes:
         idle = "No process called a module" if run.level == "L0" else "No process ran torch"
         advice = "If the script called no module, use level=L1. " if run.level == "L0" else ""

@@ -1,6 +1,6 @@
 """The plugin hooks, and finding the plugin that serves a task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
@@ -32,7 +32,8 @@ class Task:
     `options` is a flat dataclass whose fields become the `task.*` keys; its `__post_init__` may
     raise UsageError. `check` runs once before the job starts, for what needs the common keys or
     the disk, and may still change the options. With `scope_lists`, the task reads `scope` itself
-    unless it holds exactly two names.
+    unless it holds exactly two names. `members` names the tasks that run inside this one, each
+    with the `steps` that it watches by default.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Task:
     needs_entrypoint: bool = True
     check: Callable[[Any, Settings], None] | None = None
     scope_lists: bool = False
+    members: Callable[[Any, Settings], Mapping[str, list[Any]]] | None = None
 
 
 @dataclass
@@ -72,6 +74,12 @@ class Hooks:
     @hookspec(firstresult=True)
     def probe_analyze(self, run: "Run", options: Any) -> Analysis | None:
         """Afterwards: turn the stored data into findings."""
+
+    @hookspec(firstresult=True)
+    def probe_combine(
+        self, run: "Run", options: Any, members: Mapping[str, Analysis]
+    ) -> Analysis | None:
+        """For a task with members, in place of `probe_analyze`: join the members' analyses."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,9 @@
-"""One process's part in a job: it starts the task and the capture, and ends both."""
+"""One process's part in a job: it starts the tasks and the capture, and ends both."""
 
 import contextlib
 import os
 import random
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,13 +14,14 @@ from probe_runner.capture.install import install_capture
 from probe_runner.capture.ranks import describe_runtime
 from probe_runner.capture.tracker import Tracker
 from probe_runner.errors import ProbeAbort, StopRun
-from probe_runner.job.lifecycle import Job
-from probe_runner.job.session import Session
+from probe_runner.job.planning import Job
+from probe_runner.job.running_task import RunningTask, record_failure
 from probe_runner.store.state import ProcessState
 from probe_runner.store.writer import ProcessWriter
 
 _current: "Observation | None" = None
-# A task's context must not exit, not even by garbage collection, in a process that is not its own.
+# In a forked process, the tasks' contexts must never exit, or they would write into the parent's
+# files. Holding them here keeps the garbage collector from closing them.
 _abandoned: list["Observation"] = []
 
 # How long a stopping rank waits for its step to end, so that all ranks leave together.
@@ -41,10 +41,15 @@ class Observation:
         self.folder = folder
         self._job = job
         self._on_stop = on_stop
-        self._writer = ProcessWriter(folder, self._describe)
-        self.state = self._writer.state
         self._tracker = Tracker(job.settings, self)
-        self._task_context = contextlib.ExitStack()
+        self._main = RunningTask(job, folder, self._tracker, self._describe)
+        self._members = [
+            RunningTask(member, folder / name, self._tracker, self._describe, is_member=True)
+            for name, member in job.members.items()
+        ]
+        self._tasks = [*self._members, self._main]
+        self._writer: ProcessWriter = self._main.writer
+        self.state = self._writer.state
         self._capture = contextlib.ExitStack()
         self._stop: tuple[str, bool] | None = None
         self._stop_deadline = 0.0
@@ -58,17 +63,12 @@ class Observation:
             _seed(settings.seed)
         if settings.deterministic:
             self._capture.enter_context(_deterministic())
-        self._tracker.guarded(self._start_task)
+        for task in self._tasks:
+            self._tracker.guarded(task.start, self.request_stop)
         self._tracker.guarded(install_capture, self._tracker, self._capture, existing_objects)
 
-    def _start_task(self) -> None:
-        session = Session(self._tracker, self._writer, self.request_stop)
-        context = self._job.plugin.hooks.probe_observe(session=session, options=self._job.options)
-        if context is not None:
-            self._task_context.enter_context(context)
-
     def close(self, error: BaseException | None) -> None:
-        """Remove the capture, let the task finish, and write what is left."""
+        """Remove the capture, let the tasks finish, and write what is left."""
         global _current
         tracker = self._tracker
         if isinstance(error, Exception) and not isinstance(error, ProbeAbort):
@@ -76,11 +76,16 @@ class Observation:
         tracker.closing = True
         tracker.guarded(tracker.end_last_step)
         self._remove_capture()
-        tracker.guarded(self._task_context.close)
+        for task in self._tasks:
+            tracker.guarded(task.finish)
         _current = None
         self._record_ending(error)
-        if self.state.status == "probe_failed" or tracker.seen or tracker.world.distributed:
-            tracker.guarded(self._flush)
+        if self._any_failed() or tracker.seen or tracker.world.distributed:
+            for task in self._tasks:
+                tracker.guarded(task.flush)
+
+    def _any_failed(self) -> bool:
+        return any(task.writer.state.status == "probe_failed" for task in self._tasks)
 
     def abandon(self) -> None:
         """Leave without writing, in a forked copy of the process or a DataLoader's worker."""
@@ -116,7 +121,7 @@ class Observation:
 
     def _stop_now(self) -> None:
         self._writer.request_stop(self._tracker.clock.step)
-        self.state.status = "stopped"
+        self._set_status("stopped")
         self._tracker.watching = False
         self._tracker.interruption = self._raise_stop
 
@@ -125,7 +130,7 @@ class Observation:
         self._tracker.interruption = self._raise_stop
         raise self._on_stop(*(self._stop or ("another rank has the answer", False)))
 
-    # What the tracker tells its owner.
+    # The tracker calls the next four methods.
 
     def model_called(self) -> None:
         if self._stop_deadline and time.monotonic() > self._stop_deadline:
@@ -137,57 +142,40 @@ class Observation:
         stop_step = self._writer.stop_step()
         if stop_step is not None and stop_step <= step:
             self._stop_now()
-        if self._writer.is_behind():
-            self._flush()
+        for task in self._tasks:
+            if task.writer.is_behind():
+                task.flush()
 
     def note(self, text: str) -> None:
         self._writer.note(text)
 
     def failed(self, error: Exception) -> None:
-        if self.state.status == "probe_failed":
-            return
-        self.state.status = "probe_failed"
-        if isinstance(error, OSError) and error.errno:
-            self.state.error = (
-                f"It cannot write to {self.folder}: {error.strerror}. "
-                "Free some space, or set output_dir to another folder."
-            )
-        else:
-            trace = "".join(traceback.format_exception(error))
-            self.state.error = f"Nothing after step {self._tracker.clock.step} was seen.\n{trace}"
-        self._writer.write_failure()
-
-    def _flush(self) -> None:
-        if not self._tracker.rank_is_chosen:  # It was watched until it learned its rank.
-            self._writer.discard()
-        self._writer.put_modules(self._tracker.paths.classes)
-        self._writer.flush()
+        record_failure(self._writer, error, self._tracker.clock.step)
 
     def _describe(self, state: ProcessState) -> None:
+        """Fill in what is the same for every task of this process."""
         tracker = self._tracker
         world = tracker.world.refreshed()
         state.rank, state.world_size, state.distributed = world.rank, world.size, world.distributed
-        state.steps, state.observed_steps = tracker.clock.steps_begun, tracker.observed_steps
+        state.steps, state.seen = tracker.clock.steps_begun, tracker.seen
         state.modules_called, state.updates = tracker.modules_called, tracker.updates
-        state.seen, state.observed = tracker.seen, tracker.observed
-        state.watches_calls = tracker.wants_calls or tracker.wants_kernels
-        if state.watches_calls:  # Else the filters are the task's to read.
-            state.unmatched = tracker.selection.unmatched()
         if not state.runtime or tracker.closing:
             state.runtime = describe_runtime()
 
     def _record_ending(self, error: BaseException | None) -> None:
-        if self.state.status != "running":
-            return
         if self._stop is not None:
-            self.state.status = "stopped"
+            self._set_status("stopped")
         elif isinstance(error, KeyboardInterrupt):
-            self.state.status = "interrupted"
+            self._set_status("interrupted")
         elif error is None or _is_clean_exit(error):
-            self.state.status = "finished"
+            self._set_status("finished")
         else:
-            self.state.status = "raised"
-            self.state.error = f"{type(error).__name__}: {error}"[:2000]
+            self._set_status("raised", f"{type(error).__name__}: {error}"[:2000])
+
+    def _set_status(self, status: str, error: str | None = None) -> None:
+        for state in (task.writer.state for task in self._tasks):
+            if state.status == "running":
+                state.status, state.error = status, error
 
 
 def _is_clean_exit(error: BaseException) -> bool:

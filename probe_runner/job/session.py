@@ -5,29 +5,41 @@ from pathlib import Path
 
 import torch
 
+from probe_runner.capture.bus import Subscriber
 from probe_runner.capture.events import Handlers
 from probe_runner.capture.sites import Site
 from probe_runner.capture.tracker import Tracker
+from probe_runner.config.settings import Settings
 from probe_runner.results.findings import Finding
 from probe_runner.store.tables import TableWriter
 from probe_runner.store.writer import ProcessWriter
 
 
 class Session:
-    """One process's view of a job. While a handler runs, its own torch calls are not captured."""
+    """One task's view of one process. A handler's own torch calls are not captured."""
 
     def __init__(
-        self, tracker: Tracker, writer: ProcessWriter, request_stop: Callable[[str, bool], None]
+        self,
+        settings: Settings,
+        tracker: Tracker,
+        subscriber: Subscriber,
+        writer: ProcessWriter,
+        request_stop: Callable[[str, bool], None],
     ) -> None:
-        self._request_stop = request_stop
-        self.settings = tracker.settings
+        self.settings = settings
+        self.readings = tracker.bus.readings
         self._tracker = tracker
+        self._subscriber = subscriber
         self._writer = writer
-        self.readings = tracker.readings
+        self._request_stop = request_stop
 
     def subscribe(self, *, views: bool = True, **handlers: Callable[..., None]) -> None:
-        """Take the keywords of `Handlers`. Only the capture that they need is switched on."""
-        self._tracker.handlers = Handlers(views=views, **handlers)
+        """Take the keywords of `Handlers`. Only the capture that they need is switched on.
+
+        A further call adds its handlers to the earlier ones.
+        """
+        self._subscriber.handlers.append(Handlers(views=views, **handlers))
+        self._tracker.bus.rewire()
 
     @property
     def step(self) -> int:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from probe_runner.errors import ExitCode, UsageError
-from probe_runner.job import lifecycle as jobs
+from probe_runner.job import planning, verdict
 from probe_runner.job.coverage import spans
 from probe_runner.launch.command import starts_ranks
 from probe_runner.launch.final_report import report_job
@@ -117,12 +117,12 @@ def _number(text: str | None) -> int | None:
     return int(text) if text and text.isdecimal() else None
 
 
-def join(request: Request, job: jobs.Job, rendezvous: Rendezvous) -> Node:
+def join(request: Request, job: planning.Job, rendezvous: Rendezvous) -> Node:
     def create() -> Path:
-        return jobs.create_folder(job, request.command)
+        return planning.create_folder(job, request.command)
 
     def check(folder: Path) -> None:
-        if to_json(_comparable(jobs.stored_job(Run(folder)))) != to_json(_comparable(job)):
+        if to_json(_comparable(planning.stored_job(Run(folder)))) != to_json(_comparable(job)):
             raise UsageError(
                 f"run_id={request.run_id} is running in {folder} with other keys. "
                 "Give every node the same keys, and another job another run_id."
@@ -181,7 +181,7 @@ def _await_report(node: Node, peers: _Peers, join_by: float, signals: Signals) -
     return code
 
 
-def _comparable(job: jobs.Job) -> list[object]:
+def _comparable(job: planning.Job) -> list[object]:
     # The keys that are blanked here may differ by node: paths depend on where a disk is mounted,
     # and an argument may name the node.
     return [replace(job.settings, args=[], entrypoint=None, output_dir="."), job.options]
@@ -191,10 +191,10 @@ def _is_lost(state: NodeState) -> bool:
     return state.ending["status"] != "finished" if state.ending else not state.alive
 
 
-def _joint_ending(states: list[NodeState], size: int | None) -> jobs.Ending:
-    died = jobs.Ending("failed", "It died without saying how its command ended.")
+def _joint_ending(states: list[NodeState], size: int | None) -> verdict.Ending:
+    died = verdict.Ending("failed", "It died without saying how its command ended.")
     endings = {
-        state.index: jobs.Ending(**state.ending) if state.ending else died for state in states
+        state.index: verdict.Ending(**state.ending) if state.ending else died for state in states
     }
     by_reason: dict[str | None, list[int]] = {}
     for index, ending in endings.items():
@@ -208,4 +208,4 @@ def _joint_ending(states: list[NodeState], size: int | None) -> jobs.Ending:
     notes = [f"Node {index}: {note}" for index, each in endings.items() for note in each.notes]
     interrupted = any(ending.status == "interrupted" for ending in endings.values())
     status = "interrupted" if interrupted else "failed" if reasons else "finished"
-    return jobs.Ending(status, " ".join(reasons) or None, notes)
+    return verdict.Ending(status, " ".join(reasons) or None, notes)

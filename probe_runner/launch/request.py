@@ -8,7 +8,7 @@ from typing import Any
 
 from probe_runner.config import schema
 from probe_runner.errors import UsageError
-from probe_runner.job import lifecycle as jobs
+from probe_runner.job import planning
 from probe_runner.launch.command import build_command
 from probe_runner.store import folders
 
@@ -35,8 +35,8 @@ class Request:
     is_demo: bool
     run_id: str | None
 
-    def plan(self) -> jobs.Job:
-        return jobs.plan(self.task, self.settings, self.options)
+    def plan(self) -> planning.Job:
+        return planning.plan(self.task, self.settings, self.options)
 
 
 def make_request(
@@ -46,7 +46,7 @@ def make_request(
     keys: LaunchKeys,
     literal: Sequence[str],
 ) -> Request:
-    job = jobs.plan(task, settings, options)
+    job = planning.plan(task, settings, options)
     _check_writable(job.parent_folder)
     named = job.settings.entrypoint is not None or bool(literal)
     if not job.plugin.task.needs_entrypoint:

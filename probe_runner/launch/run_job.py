@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from probe_runner.errors import ExitCode, UsageError
-from probe_runner.job import lifecycle as jobs
+from probe_runner.job import planning, verdict
 from probe_runner.launch import multinode
 from probe_runner.launch.final_report import report_job
 from probe_runner.launch.request import Request
@@ -34,7 +34,7 @@ def run_job(
         return _run_in_parent(job, signals, started)
     rendezvous = multinode.find_rendezvous(request)
     node = multinode.join(request, job, rendezvous) if rendezvous else None
-    folder = node.folder if node else jobs.create_folder(job, request.command)
+    folder = node.folder if node else planning.create_folder(job, request.command)
     started(folder)
     if request.is_demo:
         say(_DEMO.format(task=request.task))
@@ -48,14 +48,14 @@ def run_job(
         return ExitCode.FAILED
 
 
-def _run_in_parent(job: jobs.Job, signals: Signals, started: Callable[[Path], None]) -> int:
+def _run_in_parent(job: planning.Job, signals: Signals, started: Callable[[Path], None]) -> int:
     """Run a task that has no script. If it refuses its input, remove the folders made for it."""
     parent = job.parent_folder
     new = [path for path in (parent, *parent.parents) if not os.path.exists(path)]
-    folder = jobs.create_folder(job, [])
+    folder = planning.create_folder(job, [])
     started(folder)
     try:
-        return report_job(folder, jobs.Ending(), signals)
+        return report_job(folder, verdict.Ending(), signals)
     except UsageError:
         shutil.rmtree(folder, ignore_errors=True)
         with contextlib.suppress(OSError):  # Another job may be using these folders by now.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from probe_runner.attach import child_environment
 from probe_runner.errors import UsageError
-from probe_runner.job.lifecycle import Ending
+from probe_runner.job.verdict import Ending
 from probe_runner.launch.command import search_path
 from probe_runner.launch.output import OutputRelay
 from probe_runner.launch.process_tree import ProcessTree

@@ -18,7 +18,7 @@ from probe_runner.report import page_tables, text
 from probe_runner.report.module_tree import module_tree
 from probe_runner.report.page_tables import Budget, Html, PageTable
 from probe_runner.results.findings import Finding
-from probe_runner.results.sections import Chart, Matrix, Section, Table
+from probe_runner.results.sections import Chart, Heading, Matrix, Section, Table
 from probe_runner.store import files
 from probe_runner.store.run import Run
 
@@ -91,12 +91,16 @@ class _Page:
         findings = self.run.findings
         if not findings or not findings[0].reaches("medium"):
             return None
-        return self.macros.card(findings[0], text.facts(findings[0], self.several_ranks))
+        facts = text.facts(findings[0], self.several_ranks)
+        if members := text.found_by(findings[0], self.run):
+            facts.append(("found by", ", ".join(members)))
+        return self.macros.card(findings[0], facts)
 
     def _findings(self) -> PageTable | None:
         findings = self.run.findings
         shown = findings[: page_tables.MAX_ROWS]
         keys = ["step", "phase", *["rank"] * self.several_ranks, "op", "module"]
+        keys += ["task"] if len(self.run.members) > 1 else []
         keys = [key for key in keys if any(each[key] not in (None, "") for each in shown)]
         budget = Budget(DETAILS_SIZE)
         rows = (
@@ -138,6 +142,8 @@ class _Page:
         return made
 
     def _section(self, section: Section, size: int) -> Markup:
+        if isinstance(section, Heading):
+            return self.macros.part(section)
         if isinstance(section, Table):
             return self.macros.table_section(section, page_tables.of_table(section, size))
         if isinstance(section, Matrix):
@@ -181,8 +187,10 @@ class _Page:
         return ""
 
     def _links(self) -> list[tuple[str, str]]:
-        names = sorted(path.name for path in self.run.path.iterdir() if path.is_file())
-        names = [x for x in names if x not in _NOT_LINKED and x[0] != "."]
+        folders = [self.run.path, *(member.path for member in self.run.members.values())]
+        paths = [path for folder in folders for path in sorted(folder.iterdir()) if path.is_file()]
+        paths = [x for x in paths if x.name not in _NOT_LINKED and x.name[0] != "."]
+        names = [str(path.relative_to(self.run.path)) for path in paths]
         return [(name, quote(os.fsencode(name))) for name in names[:30]]
 
 

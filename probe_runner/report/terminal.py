@@ -84,6 +84,7 @@ class _Screen:
         if rest and rest[0].reaches("medium"):
             yield Text()
             yield from self._first(rest[0], ranks)
+            yield from self._field("found by", ", ".join(text.found_by(rest[0], run)), 1)
             rest = rest[1:]
         if rest:
             yield Text()

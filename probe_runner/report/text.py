@@ -6,9 +6,10 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
+from probe_runner.capture.user_files import is_installed
 from probe_runner.errors import UsageError
 from probe_runner.results.findings import SEVERITIES, Finding
 from probe_runner.store.run import Run
@@ -91,6 +92,14 @@ def facts(finding: Finding, several_ranks: bool) -> list[tuple[str, str]]:
     return [(label, printable(value, 300)) for label, value in pairs if value is not None]
 
 
+def found_by(finding: Finding, run: Run) -> list[str]:
+    """The members that saw this fault. Empty for a run that has no members to tell apart."""
+    if len(run.members) < 2:
+        return []
+    others = [each for each in detail_list(finding, "also_found") if isinstance(each, dict)]
+    return list(dict.fromkeys(map(str, [finding.task, *(each.get("task") for each in others)])))
+
+
 def has_several_ranks(run: Run) -> bool:
     if any(finding.rank for finding in run.findings):
         return True
@@ -166,10 +175,6 @@ def own_frame(finding: Finding) -> tuple[str, Any, str] | None:
     if not finding.file or not is_installed(str(finding.file)):
         return None
     return next((frame for frame in stack(finding) if not is_installed(frame[0])), None)
-
-
-def is_installed(file: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
 
 
 def place(file: Any, line: Any) -> str:

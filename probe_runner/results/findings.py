@@ -7,10 +7,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from probe_runner.config.schema import known_fields
+from probe_runner.config.settings import SEVERITIES
+
 if TYPE_CHECKING:
     from probe_runner.capture.events import Call
 
-SEVERITIES = ("critical", "high", "medium", "info")
 # Loading the data counts as a part of the forward.
 _PHASE_ORDER: dict[str | None, int] = {"backward": 1, "optimizer": 2}
 
@@ -71,8 +73,7 @@ class Finding:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Finding":
-        known = {each.name for each in dataclasses.fields(cls)}
-        return cls(**{key: value for key, value in stored.items() if key in known})
+        return cls(**known_fields(cls, stored))
 
 
 def site_details(file: str | None, line: int | None, stack: Sequence[Any] = ()) -> dict[str, Any]:

@@ -71,5 +71,13 @@ class Matrix:
     caption: str = ""
 
 
+@dataclass
+class Heading:
+    """Opens a part of the page, to which the sections after it belong."""
+
+    title: str
+    caption: str = ""
+
+
 Chart = LineChart | BarChart | Heatmap
-Section = Table | Matrix | Chart
+Section = Heading | Table | Matrix | Chart

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from probe_runner.config.schema import known_fields
 from probe_runner.config.settings import Settings
 from probe_runner.errors import UsageError
 from probe_runner.results.findings import Finding
@@ -36,21 +37,32 @@ class Run:
         job = _read_versioned(path / files.JOB)
         try:
             self.task: str = job["task"]
-            self.options: dict[str, Any] = job["options"]
-            self.command: list[str] = job["command"]
-            self.settings = Settings(**job["settings"])
-        except (KeyError, TypeError) as error:
+            self.options: dict[str, Any] = job.get("options", {})
+            self.command: list[str] = job.get("command", [])
+            self.settings = Settings(**known_fields(Settings, job["settings"]))
+        except (KeyError, TypeError, AttributeError) as error:
             raise files.damaged(path / files.JOB, repr(error)) from None
         self.level = self.settings.level
+        self._member_names: list[str] = job.get("members", [])
+        self.is_member: bool = job.get("is_member", False)
 
     def __repr__(self) -> str:
         return f"<Run {self.task} at {self.path}>"
+
+    @cached_property
+    def members(self) -> dict[str, "Run"]:
+        """The runs of the tasks that ran inside this one, as a checkup's do."""
+        return {name: Run(self.path / name) for name in self._member_names}
 
     @cached_property
     def report(self) -> dict[str, Any]:
         """report.json, or what stands in for it when the job was killed before writing one."""
         if (self.path / files.REPORT).exists():
             return _read_versioned(self.path / files.REPORT)
+        if self.is_member:
+            whole = Run(self.path.parent).report
+            own = [each for each in whole["findings"] if each.get("task") == self.task]
+            return {**whole, "task": self.task, "findings": own}
         note = f"This run has no report. Make one with: probe-runner --report {self.path}"
         findings = [vars(finding) for finding in self.reported]
         return {"status": "interrupted", "findings": findings, "notes": [note]}
@@ -62,17 +74,19 @@ class Run:
     @property
     def notes(self) -> list[str]:
         """What was not observed, or was cut."""
-        return self.report["notes"]
+        return self.report.get("notes", [])
 
     @cached_property
     def findings(self) -> list[Finding]:
-        return _findings(self.path / files.REPORT, self.report.get("findings"))
+        found = _findings(self.path / files.REPORT, self.report.get("findings"))
+        return [dataclasses.replace(each, task=each.task or self.task) for each in found]
 
     @cached_property
     def environment(self) -> dict[str, Any]:
         """The machine and versions, with what the first process said of torch and its devices."""
         runtime = self.processes[0].state.runtime if self.processes else {}
-        return {**files.read_json(self.path / files.ENVIRONMENT), **runtime}
+        folder = self.path.parent if self.is_member else self.path
+        return {**files.read_json(folder / files.ENVIRONMENT), **runtime}
 
     @cached_property
     def all_processes(self) -> list[Process]:
@@ -103,8 +117,8 @@ class Run:
         for process in self.processes:
             path = process.folder / files.FINDINGS
             for finding in _findings(path, files.read_json(path, list)) if path.exists() else []:
-                found.append(dataclasses.replace(finding, rank=process.state.rank))
-        return found
+                found.append(dataclasses.replace(finding, rank=process.state.rank, task=self.task))
+        return found + [each for member in self.members.values() for each in member.reported]
 
     @cached_property
     def modules(self) -> dict[str, str]:
@@ -176,10 +190,8 @@ def _read_versioned(path: Path) -> dict[str, Any]:
 
 
 def _process(folder: Path) -> Process:
-    try:
-        return Process(folder, ProcessState(**files.read_json(folder / files.STATE)))
-    except TypeError as error:
-        raise files.damaged(folder / files.STATE, str(error)) from None
+    stored = known_fields(ProcessState, files.read_json(folder / files.STATE))
+    return Process(folder, ProcessState(**stored))
 
 
 def _findings(path: Path, stored: Any) -> list[Finding]:

@@ -70,6 +70,7 @@ def test_hooks():
         "probe_task": [],
         "probe_observe": ["session", "options"],
         "probe_analyze": ["run", "options"],
+        "probe_combine": ["run", "options", "members"],
     }
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from probe_runner.job import lifecycle as job
+from probe_runner.job import planning, verdict
 from support import probed
 
 
@@ -128,5 +128,5 @@ def lora():
 
 def compared(baseline, candidate, **options):
     options |= {"baseline": str(baseline.path), "candidate": str(candidate.path)}
-    folder = job.create_folder(job.plan("compare", {}, options), [])
-    return job.conclude(folder, job.Ending())[0]
+    folder = planning.create_folder(planning.plan("compare", {}, options), [])
+    return verdict.conclude(folder, verdict.Ending())[0]

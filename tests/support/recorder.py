@@ -1,6 +1,5 @@
 """A toy task that writes down the calls it sees, to test the core without any real task."""
 
-import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,8 +10,8 @@ from probe_runner.config.schema import build
 from probe_runner.config.settings import Settings
 from probe_runner.errors import StopRun
 from probe_runner.job.hooks import GROUP, Hooks, Plugin
-from probe_runner.job.lifecycle import Job
 from probe_runner.job.observation import Observation
+from probe_runner.job.planning import Job
 from probe_runner.plugin import Task, hookimpl
 
 
@@ -26,11 +25,8 @@ class Recorder:
         self.calls = []
         self.updates = []
 
-    @hookimpl
-    @contextlib.contextmanager
-    def probe_observe(self, session):
+    def subscribe(self, session):
         session.subscribe(after_call=self.after_call, before_update=self.updates.append)
-        yield
 
     def after_call(self, call):
         fields = ("name", "op", "phase", "step", "module", "site")
@@ -50,16 +46,35 @@ class Recorder:
 
 def record(work, **settings):
     recorder = Recorder()
-    manager = pluggy.PluginManager(GROUP)
-    manager.add_hookspecs(Hooks)
-    manager.register(recorder)
-    job = Job(Plugin(Task("recorder", NoOptions), manager.hook), build(Settings, settings), None)
+    recorder.state = observed_by([recorder.subscribe], work, **settings)
+    return recorder
+
+
+def observed_by(subscribers, work, **settings):
+    """Run `work` under toy tasks. Each is a function that subscribes its handlers to a session."""
+    jobs = {f"toy{number}": toy_job(each, settings) for number, each in enumerate(subscribers)}
+    job = jobs["toy0"] if len(jobs) == 1 else toy_job(lambda session: None, settings, jobs)
+    for name in job.members:
+        Path(name).mkdir(exist_ok=True)
     observation = Observation(job, Path.cwd(), lambda *_: StopRun(0))
     observation.start(existing_objects=True)
     try:
         work()
     finally:
         observation.close(None)
-    assert observation.state.status == "finished", observation.state.error
-    recorder.state = observation.state
-    return recorder
+    for task in observation._tasks:
+        assert task.writer.state.status == "finished", task.writer.state.error
+    return observation.state
+
+
+def toy_job(subscribe, settings, members=None):
+    class Toy:
+        @hookimpl
+        def probe_observe(self, session):
+            subscribe(session)
+
+    manager = pluggy.PluginManager(GROUP)
+    manager.add_hookspecs(Hooks)
+    manager.register(Toy())
+    plugin = Plugin(Task("toy", NoOptions), manager.hook)
+    return Job(plugin, build(Settings, settings), None, members or {})

@@ -45,7 +45,7 @@ class BackwardSource:
         outer, thread.call = thread.call, None
         try:
             # The function mode is off while it handles `backward()`, and recomputation needs it.
-            with self._tracker.modes.function_mode(on=self._tracker.watching):
+            with self._tracker.modes.function_mode(on=self._tracker.modes.watches_functions):
                 return original(roots, *args, **kwargs)
         finally:
             thread.call = outer
@@ -57,11 +57,11 @@ class BackwardSource:
         tracker.clock.backward_begins()
         tracker.refresh()
         tensors = [root for root in roots if isinstance(root, torch.Tensor)]
-        tracker.announce(tracker.handlers.before_backward, tensors)
+        tracker.announce(tracker.bus.before_backward, tensors)
 
     def _end(self) -> None:
         tracker = self._tracker
         self._gradients.finish_all(emit=tracker.watching)
         tracker.backwards.clear()
         tracker.clock.after_backward = tracker.thread.module is None
-        tracker.announce(tracker.handlers.after_backward)
+        tracker.announce(tracker.bus.after_backward)

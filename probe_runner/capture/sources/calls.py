@@ -13,7 +13,6 @@ class CallRunner:
         self._tracker = tracker
         tracker.sites.boundary = CallRunner.run.__code__
         self.gradients = GradientRecords(tracker)
-        self._recorded = tracker.kinds if tracker.wants_calls else ()
 
     def run(
         self,
@@ -25,7 +24,7 @@ class CallRunner:
     ) -> Any:
         """`afterwards` runs ahead of the record's own event, whether or not there is a record."""
         tracker, thread = self._tracker, self._tracker.thread
-        recorded = call.kind in self._recorded
+        recorded = tracker.bus.wants_calls and call.kind in tracker.kinds
         outer = thread.call
         try:
             edges = tracker.guarded(self._begin, call) if recorded else None
@@ -40,7 +39,7 @@ class CallRunner:
             call.release()
 
     def _begin(self, call: Call) -> InputEdges | None:
-        self._tracker.before_record(call)
+        self._tracker.bus.before_record(call)
         return InputEdges.of(call)
 
     def _end(
@@ -53,6 +52,6 @@ class CallRunner:
         if afterwards is not None:
             afterwards(call)
         if recorded:
-            self._tracker.after_record(call)
+            self._tracker.bus.after_record(call)
         if edges is not None:
             self.gradients.follow(call, edges)

@@ -97,6 +97,8 @@ class ApiSource(TorchFunctionMode):
         tracker = self._tracker
         if not tracker.watching or tracker.thread.busy:
             return None
+        if not (tracker.bus.wants_calls or tracker.bus.wants_kernels):
+            return None
         # What a custom function computes in its backward belongs to that backward's record.
         if tracker.in_backward() and tracker.thread.call is None and not torch.is_grad_enabled():
             return None
@@ -133,7 +135,7 @@ class ApiSource(TorchFunctionMode):
             call = self._open(label, cls.apply, args, kwargs)
             if call is None:
                 return original(cls, *args, **kwargs)
-            if self._tracker.modes.dispatch is not None:
+            if self._tracker.bus.wants_kernels or "kernel" in self._tracker.kinds:
                 self._tracker.nodes.give(next_node_number(), call)
             return self._runner.run(call, original, (cls, *args), kwargs)
 

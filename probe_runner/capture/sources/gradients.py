@@ -156,8 +156,8 @@ class GradientRecords:
         if call is not None and inputs and emit:
             call._inputs = sorted(inputs.items())
             call._outputs = [(slot, outputs[slot]) for slot in record.order if slot in outputs]
-            self._tracker.before_record(call)
-            self._tracker.after_record(call)
+            self._tracker.bus.before_record(call)
+            self._tracker.bus.after_record(call)
             call.release()
 
 

@@ -54,8 +54,6 @@ class KernelSource(TorchDispatchMode):
         self._tracker = tracker
         # By id: operators live for ever, and hash slowly.
         self._kernels: dict[int, _Kernel | None] = {}
-        self._skips_views = not tracker.handlers.views and not tracker.wants_calls
-        self._recorded = "kernel" in tracker.kinds and tracker.wants_calls
         self._named_by_kernel = "kernel" in tracker.kinds
 
     @classmethod
@@ -93,7 +91,9 @@ class KernelSource(TorchDispatchMode):
         kernel = self._kernels[id(func)]
         if kernel is None or _dispatch_mode(_FAKE) is not None:
             return None
-        if kernel.is_view and self._skips_views:
+        bus = tracker.bus
+        recorded = self._named_by_kernel and bus.wants_calls
+        if kernel.is_view and not (recorded or bus.before_view or bus.after_view):
             if torch.is_grad_enabled() and args[0].requires_grad and kernel.op != "detach":
                 view = self._open(kernel)
                 view.args = args
@@ -108,21 +108,22 @@ class KernelSource(TorchDispatchMode):
             self._note_changed_bits(call)
         tracker.nodes.claim(call)
         tracker.select(call, call if self._named_by_kernel else call.parent)
-        if tracker.handlers.before_kernel is not None:
-            tracker.handlers.before_kernel(call)
-        if self._recorded:
-            tracker.before_record(call)
+        bus.send(bus.before_view if kernel.is_view else bus.before_kernel, call)
+        if recorded:
+            bus.before_record(call)
         return call
 
     def _end(self, call: Call) -> None:
-        tracker = self._tracker
+        bus = self._tracker.bus
         if call.collective and call.op != "wait_tensor":
             call._outputs = []  # Another thread is still writing them.
-        if tracker.handlers.after_kernel is not None:
-            tracker.observed += call.selected
-            tracker.handlers.after_kernel(call)
-        if self._recorded:
-            tracker.after_record(call)
+        is_view = call.info.role == "view" and not call.written
+        listeners = bus.after_view if is_view else bus.after_kernel
+        for subscriber, _ in listeners:
+            subscriber.observed += call.selected
+        bus.send(listeners, call)
+        if self._named_by_kernel and bus.wants_calls:
+            bus.after_record(call)
 
     def _open(self, kernel: _Kernel) -> Call:
         tracker = self._tracker

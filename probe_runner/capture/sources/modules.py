@@ -27,9 +27,6 @@ class ModuleSource:
         self._tracker = tracker
         self._runner = runner
         self._optimizers = optimizers
-        self._makes_calls = bool(
-            tracker.wants_calls or tracker.wants_kernels or tracker.handlers.after_module
-        )
 
     def install(self, undo: ExitStack) -> None:
         wrap(undo, nn.Module, "_call_impl", self._wrapper)
@@ -41,7 +38,7 @@ class ModuleSource:
             if is_tracing() or thread.busy or not tracker.running or wrapped_child(module):
                 return original(module, *args, **kwargs)
             caller = thread.module
-            if caller is not None and not (tracker.watching and self._makes_calls):
+            if caller is not None and not self._makes_calls():
                 return original(module, *args, **kwargs)
             call = tracker.guarded(self._open, module, caller, args, kwargs)
             try:
@@ -53,6 +50,15 @@ class ModuleSource:
                 thread.module = caller
 
         return call_module
+
+    def _makes_calls(self) -> bool:
+        bus = self._tracker.bus
+        return self._tracker.watching and bool(
+            bus.wants_calls or bus.wants_kernels or bus.after_module
+        )
+
+    def _after_module(self, call: Call) -> None:
+        self._tracker.bus.send(self._tracker.bus.after_module, call)
 
     def _open(
         self,
@@ -68,7 +74,7 @@ class ModuleSource:
         path = tracker.paths.path(module, caller)
         if caller is None and not tracker.in_backward():
             self._model_called(module)
-        if not (tracker.watching and self._makes_calls):
+        if not self._makes_calls():
             return None
         op = class_name(module)
         stem = f"Module.{path}.{op}.forward" if path else f"Module.{op}.forward"
@@ -87,9 +93,9 @@ class ModuleSource:
         tracker.refresh()
 
     def _run(self, call: Call, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        afterwards = self._tracker.handlers.after_module
+        afterwards = self._after_module if self._tracker.bus.after_module else None
         module = call.func
-        if self._tracker.modes.function and isinstance(module, _HAVE_FAST_PATH):
+        if self._tracker.modes.watches_functions and isinstance(module, _HAVE_FAST_PATH):
             with ExitStack() as undo:
                 wrap(undo, torch.overrides, "has_torch_function", self._blind_to_our_mode)
                 return self._runner.run(call, original, args, kwargs, afterwards)

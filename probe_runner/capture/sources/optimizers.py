@@ -110,9 +110,10 @@ class OptimizerSource:
             skipped = bool(found_inf.any())
         hideable = not skipped and self._is_hideable(optimizer)
         update = running.update = Update(optimizer, tracker.clock.step, skipped, scale, hideable)
-        tracker.announce(tracker.handlers.before_update, update)
-        if hideable and update.hidden:
-            tracker.modes.switch(False)
+        tracker.seen += 1
+        if tracker.watching:
+            tracker.bus.announce_update(update)
+            tracker.refresh()  # A task may have hidden the update.
         return update
 
     def _is_hideable(self, optimizer: Any) -> bool:
@@ -137,7 +138,8 @@ class OptimizerSource:
         tracker = self._tracker
         update = self._gradients_ready(running, skipped)
         tracker.updates += 1
-        tracker.announce(tracker.handlers.after_update, update)
+        tracker.announce(tracker.bus.after_update, update)
+        tracker.bus.stop_hiding()
         tracker.clock.update_ends(id(running.optimizer))
 
     def _forget_failed_step(self) -> None:
@@ -148,6 +150,7 @@ class OptimizerSource:
                 frame = frame.f_back
             if frame is None:
                 self._running, self._tracker.thread.optimizing = None, False
+                self._tracker.bus.stop_hiding()
 
     def _scaler_wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
         tracker = self._tracker

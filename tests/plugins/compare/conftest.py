@@ -7,7 +7,7 @@ import pytest
 
 import probe_runner
 from probe_compare.analyze import analyze
-from probe_runner.job import lifecycle as jobs
+from probe_runner.job import planning
 from probe_runner.results.findings import by_importance
 from support import CASES, run_script
 
@@ -43,8 +43,10 @@ def compare():
     """The analysis of two folders, without the cost of drawing its page."""
 
     def compare(baseline, candidate, **options):
-        job = jobs.plan("compare", {}, {"baseline": baseline, "candidate": candidate, **options})
-        run = probe_runner.load_run(jobs.create_folder(job, []))
+        job = planning.plan(
+            "compare", {}, {"baseline": baseline, "candidate": candidate, **options}
+        )
+        run = probe_runner.load_run(planning.create_folder(job, []))
         analysis = analyze(run, job.options)
         analysis.findings = by_importance(analysis.findings)
         analysis.alarms = [finding for finding in analysis.findings if finding.reaches("medium")]

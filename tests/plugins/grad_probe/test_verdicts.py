@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from probe_runner.job.lifecycle import exit_code
+from probe_runner.job.verdict import exit_code
 from support import CASES
 from support import gradient_models as models
 from support.gradient_models import mlp, regression_loss, train, verdicts, watch

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from probe_runner.cli import main
-from probe_runner.job import lifecycle as job
+from probe_runner.job import planning, verdict
 from probe_runner.plugin import BarChart, Matrix
 from support import CASES, latest, write_script
 
@@ -24,8 +24,8 @@ QUICK = {"dtypes": ["float32"], "speed": False, "random_cases": 0, "timeout": 12
 
 
 def check(settings=None, **options):
-    folder = job.create_folder(job.plan("op_check", settings or {}, QUICK | options), [])
-    return job.conclude(folder, job.Ending())
+    folder = planning.create_folder(planning.plan("op_check", settings or {}, QUICK | options), [])
+    return verdict.conclude(folder, verdict.Ending())
 
 
 def suites(text, folder=Path()):
@@ -48,7 +48,7 @@ def verdicts(analysis):
 
 def test_the_bundled_suites_pass_when_nothing_is_named():
     run, analysis = check(dtypes=["bfloat16"])
-    assert job.exit_code(run) == 0 and run.findings == []
+    assert verdict.exit_code(run) == 0 and run.findings == []
     assert list(verdicts(analysis)) == ["cumprod", "where", "masked_fill", "skip_layer_norm"]
 
 
@@ -101,7 +101,7 @@ def test_a_failure_is_shrunk_to_its_smallest_case(unsharded):
 def test_skipping_every_case_is_an_error(unsharded):
     run, _ = unsharded
     [error] = run.report["error"].splitlines()
-    assert job.exit_code(run) == 3 and "all_skipped" in error and "1D tensors expected" in error
+    assert verdict.exit_code(run) == 3 and "all_skipped" in error and "1D tensors expected" in error
 
 
 def test_a_hang_is_a_finding_the_rest_go_on_and_a_command_shows_a_finding_again(tmp_path):
@@ -198,7 +198,7 @@ def test_a_model_is_timed_by_batch_size_under_ddp():
     """)
     timing = {"speed": True, "sizes": ["B=2", "B=16"], "ddp_ranks": 2}
     run, analysis = check(candidate=f"{model}:Model", inputs=["B 4"], **timing)
-    assert job.exit_code(run) == 0 and len(list(Path().glob("rank[01]-batch*"))) == 4
+    assert verdict.exit_code(run) == 0 and len(list(Path().glob("rank[01]-batch*"))) == 4
     assert len(analysis.sections[1].rows) == 4 and "DDP" in analysis.sections[1].caption
     # A small case is checked on one thread. A large one, and any timing, gets them all.
     assert all(map(os.path.exists, ["batch3-threads1", "batch2053-threads2", "batch16-threads2"]))

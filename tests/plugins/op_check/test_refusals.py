@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from probe_op_check.suite import OMITTED, Suite, Tensor
-from probe_runner.job import lifecycle as job
+from probe_runner.job import planning
 from probe_runner.plugin import UsageError
 
 NAMED = {"candidate": "torch:exp", "inputs": ["B D"]}
@@ -33,7 +33,7 @@ NAMED = {"candidate": "torch:exp", "inputs": ["B D"]}
 )
 def test_bad_options_are_refused(options, message):
     with pytest.raises(UsageError, match=message):
-        job.plan("op_check", {}, options)
+        planning.plan("op_check", {}, options)
 
 
 @pytest.mark.parametrize(
