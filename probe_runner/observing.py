@@ -3,7 +3,9 @@
 from probe_runner.capture.events import Call, Update
 from probe_runner.capture.sites import Site
 from probe_runner.job.session import Session
+from probe_runner.replay.call import Rerun, Skip
 from probe_runner.replay.isolation import Guard, isolated
+from probe_runner.replay.kernels import begin_rerun
 from probe_runner.tensors import summarize
 from probe_runner.tensors.access import readable, unobserved, write_count
 from probe_runner.tensors.nested import leaves, map_leaves, tensors_in
@@ -14,11 +16,14 @@ from probe_runner.tensors.summary import Summary
 __all__ = [
     "Call",
     "Guard",
+    "Rerun",
     "Session",
     "Site",
+    "Skip",
     "StorageMap",
     "Summary",
     "Update",
+    "begin_rerun",
     "begin_summary",
     "finish_summaries",
     "isolated",

@@ -3,23 +3,22 @@
 import pandas as pd
 
 from probe_free_benchmark import sections
+from probe_free_benchmark.findings import PLACE, Totals, find, read_totals
 from probe_free_benchmark.options import Options
-from probe_free_benchmark.tally import PLACE, Tally, tally
-from probe_free_benchmark.verdicts import find
 from probe_runner.plugin import Analysis, Run, write_csv
 
 
 def analyze(run: Run, options: Options) -> Analysis:
-    counted, skips = tally(run), _skips(run)
+    totals, skips = read_totals(run), _skips(run)
     notes = _skip_notes(skips) + _option_notes(run, options)
-    if counted is None:
+    if totals is None:
         failure = "No call could be checked. The notes say what was skipped, and why."
         return Analysis(sections=sections.skipped(skips), notes=notes, failure=failure)
-    findings, by_chance = find(counted, options)
-    write_csv(run.path / "bits_lost.csv", sections.by_site(counted))
-    shown = [*sections.checked(counted, options), *sections.skipped(skips)]
-    notes += _set_aside_notes(counted, by_chance)
-    return Analysis(findings, shown, notes, _summary(counted, skips))
+    findings, by_chance = find(totals, options)
+    write_csv(run.path / "bits_lost.csv", sections.by_site(totals))
+    shown = [*sections.checked(totals, options), *sections.skipped(skips)]
+    notes += _set_aside_notes(totals, by_chance)
+    return Analysis(findings, shown, notes, _summary(totals, skips))
 
 
 def _skips(run: Run) -> pd.DataFrame:
@@ -28,8 +27,8 @@ def _skips(run: Run) -> pd.DataFrame:
     return skips.groupby(keys, as_index=False).calls.sum()
 
 
-def _summary(counted: Tally, skips: pd.DataFrame) -> str:
-    places = counted.places
+def _summary(totals: Totals, skips: pd.DataFrame) -> str:
+    places = totals.places
     return (
         f"Checked {places.calls.sum():,} calls at {places.groupby(PLACE).ngroups:,} call sites "
         f"with {', '.join(sorted(set(places.perturbation)))}, and skipped "
@@ -61,8 +60,8 @@ def _option_notes(run: Run, options: Options) -> list[str]:
     return notes
 
 
-def _set_aside_notes(counted: Tally, by_chance: int) -> list[str]:
-    aside = counted.places[counted.places.set_aside != ""].groupby("set_aside").checks.sum()
+def _set_aside_notes(totals: Totals, by_chance: int) -> list[str]:
+    aside = totals.places[totals.places.set_aside != ""].groupby("set_aside").checks.sum()
     notes = [f"Not judged, as {reason}: {checks:,} checks." for reason, checks in aside.items()]
     if by_chance:
         notes.append(f"{by_chance} call site(s) lost many bits no more often than chance explains.")

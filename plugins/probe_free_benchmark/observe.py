@@ -1,22 +1,26 @@
-"""In the user's process: takes each call from event to event."""
+"""Follows each call from event to event in the user's process, and has it checked or fixed."""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from probe_free_benchmark.checks import Checker, Waiting
-from probe_free_benchmark.choice import Choice
-from probe_free_benchmark.fixing import Fixer
-from probe_free_benchmark.ledger import Ledger
-from probe_free_benchmark.options import Options
-from probe_free_benchmark.rerun import Direct, Rerun
-from probe_free_benchmark.rounding import RoundedTensors
-from probe_free_benchmark.tape import Tape
-from probe_free_benchmark.tensors import Skip
-from probe_runner.observing import Call, Session, isolated
+from probe_free_benchmark.checks import Checker, PendingBackward, RoundedTensors
+from probe_free_benchmark.fix import Fixer
+from probe_free_benchmark.options import PHASES, Options, listed_scope
+from probe_free_benchmark.records import CheckTables
+from probe_free_benchmark.subject import Subject
+from probe_runner.observing import (
+    Call,
+    Rerun,
+    Session,
+    Skip,
+    isolated,
+)
+from probe_runner.plugin import Settings, parse_record
 
 _HIDDEN_BACKWARD = (
     "A module's backward is checked without the custom autograd functions and reentrant "
@@ -26,30 +30,30 @@ _HIDDEN_BACKWARD = (
 
 @dataclass
 class _Memo:
-    """What a call carries to its next event. `obstacle` says why, if that is nothing."""
+    """What a call carries to its next event. If it cannot be checked, `obstacle` says why."""
 
-    rerun: Rerun | None = None
+    subject: Subject | None = None
     fix_inputs: list[Tensor] | None = None
-    waiting: Waiting | None = None
+    waiting: PendingBackward | None = None
     obstacle: str = "an earlier backward has gone through the same graph"
 
 
 @contextlib.contextmanager
 def observe(session: Session, options: Options) -> Iterator[None]:
-    observer = Observer(session, options)
-    session.subscribe(**observer.handlers())
+    follower = CallFollower(session, options)
+    session.subscribe(**follower.handlers())
     try:
         yield
     finally:
-        observer.close()
+        follower.close()
 
 
-class Observer:
+class CallFollower:
     def __init__(self, session: Session, options: Options) -> None:
         self._session = session
-        self._choice = Choice(session.settings, options)
-        self._ledger = Ledger(session, options)
-        self._checker = Checker(options, self._ledger)
+        self._selection = Selection(session.settings, options)
+        self._tables = CheckTables(session, options)
+        self._checker = Checker(options, self._tables)
         self._rounded = RoundedTensors()
         self._fixer = Fixer()
 
@@ -57,78 +61,80 @@ class Observer:
         handlers: dict[str, Any] = {
             "before_call": self._before_call,
             "after_call": self._after_call,
-            "step_end": self._ledger.end_step,
+            "step_end": self._tables.end_step,
         }
         if self._session.settings.level in ("L0", "mix"):
             handlers |= {"before_kernel": _before_kernel, "after_kernel": _after_kernel}
-        if self._choice.splits_phases:
+        if self._selection.splits_phases:
             handlers |= {"before_unselected": self._before_call}
             handlers |= {"after_unselected": self._after_call}
         return handlers
 
     def close(self) -> None:
-        self._ledger.end_step(self._session.step)
-        for name in sorted(self._choice.unmatched):
+        self._tables.end_step(self._session.step)
+        for name in sorted(self._selection.unmatched):
             self._session.note(f"scope: {name} matched nothing.")
 
     def _before_call(self, call: Call) -> None:
-        choice = self._choice
+        selection = self._selection
         if call.func is None:
             return
-        if call.collective:  # Counted now: it has no later event while its result is on the way.
-            if choice.checks(call):
-                self._ledger.skip(call, None, "it communicates")
-        elif choice.checks(call) or choice.fixes(call) or choice.may_check_backward(call):
+        if call.collective:  # Count it now, since an asynchronous one gets no `after_call`.
+            if selection.checks(call):
+                self._tables.skip(call, None, "it communicates")
+        elif selection.checks(call) or selection.fixes(call) or selection.may_check_backward(call):
             call.memo = memo = _Memo()
             try:
-                memo.rerun = _rerun_of(call)
-                if choice.fixes(call):
-                    memo.fix_inputs = self._fixer.prepare(memo.rerun)
+                memo.subject = Subject(call)
+                if selection.fixes(call):
+                    memo.fix_inputs = self._fixer.prepare(memo.subject)
             except Skip as skip:
                 memo.obstacle = str(skip)
 
     def _after_call(self, call: Call) -> None:
-        self._choice.unmatched.discard(call.name)
+        self._selection.unmatched.discard(call.name)
         if call.func is not None and call.memo is not None:
             self._after_forward(call, call.memo)
-        elif call.func is None and self._choice.checks(call):
-            with self._ledger.skipping(call, None):
+        elif call.func is None and self._selection.checks(call):
+            with self._tables.skipping(call, None):
                 self._after_backward(call, call.forward.memo if call.forward else None)
 
     def _after_forward(self, call: Call, memo: _Memo) -> None:
-        rerun, memo.rerun = memo.rerun, None
+        subject, memo.subject = memo.subject, None
         fix_inputs, memo.fix_inputs = memo.fix_inputs, None
         try:
-            if rerun is None:
+            if subject is None:
                 raise Skip(memo.obstacle)
-            results = rerun.finish(call)
+            results = subject.finish(call)
         except Skip as skip:
             memo.obstacle = str(skip)
             self._pass_over(call, memo.obstacle)
             return
-        with isolated(dict.fromkeys(rerun.autocast)):
-            self._check_forward(call, memo, rerun, results)
-        if self._choice.fixes(call):
-            with self._ledger.skipping(call, "fix"):
-                self._fixer.fix(call, rerun, results, fix_inputs)
-                self._ledger.fixed(call)
-        rerun.release()
+        with isolated(dict.fromkeys(subject.rerun.autocast)):
+            self._check_forward(call, memo, subject, results)
+        if self._selection.fixes(call):
+            with self._tables.skipping(call, "fix"):
+                self._fixer.fix(call, subject, results, fix_inputs)
+                self._tables.fixed(call)
+        subject.rerun.release()
 
-    def _check_forward(self, call: Call, memo: _Memo, rerun: Rerun, results: list[Tensor]) -> None:
-        rerun.inexact = self._rounded.among(rerun.originals)
-        self._rounded.notice(rerun, results)
-        if any(each.requires_grad for each in results) and self._choice.may_check_backward(call):
+    def _check_forward(
+        self, call: Call, memo: _Memo, subject: Subject, results: list[Tensor]
+    ) -> None:
+        subject.inexact = self._rounded.among(subject.rerun.originals)
+        self._rounded.notice(subject, results)
+        if any(each.requires_grad for each in results) and self._selection.may_check_backward(call):
             try:
-                memo.waiting = self._checker.wait_for_backward(call, rerun, results)
+                memo.waiting = self._checker.wait_for_backward(call, subject, results)
             except Skip as skip:
                 memo.obstacle = str(skip)
-        if self._choice.checks(call):
-            self._checker.forward(call, rerun, results, memo.waiting)
+        if self._selection.checks(call):
+            self._checker.forward(call, subject, results, memo.waiting)
 
     def _pass_over(self, call: Call, obstacle: str) -> None:
-        if self._choice.checks(call):
-            self._ledger.skip(call, None, obstacle)
-        if self._choice.fixes(call):
+        if self._selection.checks(call):
+            self._tables.skip(call, None, obstacle)
+        if self._selection.fixes(call):
             with contextlib.suppress(Skip):
                 self._fixer.follow(call)
 
@@ -136,33 +142,56 @@ class Observer:
         if memo is None or memo.waiting is None:
             raise Skip(memo.obstacle if memo else "its forward was not observed")
         waiting, memo.waiting = memo.waiting, None
-        if isinstance(waiting.rerun, Tape) and waiting.rerun.hides_backward:
+        if waiting.subject.rerun.hides_backward:
             self._session.note(_HIDDEN_BACKWARD)
-        with isolated(dict.fromkeys(waiting.rerun.autocast)):
+        with isolated(dict.fromkeys(waiting.subject.rerun.autocast)):
             self._checker.backward(call, waiting)
-
-
-def _rerun_of(call: Call) -> Rerun:
-    if call.phase == "optimizer":
-        raise Skip("it belongs to the optimizer")
-    return Tape(call) if call.kind == "module" else Direct(call)
 
 
 def _before_kernel(kernel: Call) -> None:
     copies: dict[int, Tensor] = {}
-    for tape in _open_tapes(kernel):
-        tape.before_kernel(kernel, copies)
+    for rerun in _enclosing_modules(kernel):
+        rerun.before_kernel(kernel, copies)
 
 
 def _after_kernel(kernel: Call) -> None:
     copies: dict[int, Tensor] = {}
-    for tape in _open_tapes(kernel):
-        tape.after_kernel(kernel, copies)
+    for rerun in _enclosing_modules(kernel):
+        rerun.after_kernel(kernel, copies)
 
 
-def _open_tapes(kernel: Call) -> Iterator[Tape]:
+def _enclosing_modules(kernel: Call) -> Iterator[Rerun]:
     call = kernel.parent
     while call is not None:
-        if call.memo is not None and isinstance(call.memo.rerun, Tape):
-            yield call.memo.rerun
+        if call.kind == "module" and call.memo is not None and call.memo.subject is not None:
+            yield call.memo.subject.rerun
         call = call.parent
+
+
+class Selection:
+    """Which calls the settings and options choose for a check or a fix."""
+
+    def __init__(self, settings: Settings, options: Options) -> None:
+        self._options = options
+        self._listed = set(listed_scope(settings))
+        self.unmatched = set(self._listed)
+        # A filter that names a direction may select a backward and leave out its forward, which
+        # the check of that backward needs.
+        self.splits_phases = any("backward" in each for each in settings.scope + settings.include)
+        self.splits_phases |= any("forward" in each for each in settings.exclude)
+
+    def checks(self, call: Call) -> bool:
+        return PHASES[call.is_backward] in self._options.phases and self._selects(call)
+
+    def fixes(self, call: Call) -> bool:
+        return self._options.fix and not call.is_backward and self._selects(call)
+
+    def may_check_backward(self, call: Call) -> bool:
+        """At L2 a backward is made of kernels, which are checked like any other."""
+        if call.kind == "kernel" or "backward" not in self._options.phases:
+            return False
+        listed = not self._listed or parse_record(call.name).backward in self._listed
+        return listed and torch.is_grad_enabled()
+
+    def _selects(self, call: Call) -> bool:
+        return call.selected and (not self._listed or call.name in self._listed)

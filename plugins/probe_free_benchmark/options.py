@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from probe_runner.plugin import Settings, UsageError, one_of
+from probe_runner.plugin import Settings, UsageError, dtype_info, one_of
 
 PERTURBATIONS = (
     "auto", "add_noise", "bit_noise", "improve_precision", "change_value", "no_change", "to_cpu",
 )  # fmt: skip
 PHASES = ("forward", "backward")
 
-# Stored mantissa bits: a dtype's epsilon is 2 ** -MANTISSA.
-MANTISSA = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
-# Half of the mantissa. Healthy operations lose up to 5 bits, so the half dtypes get more than half.
+# The bits lost from which a finding is `high`: half of the mantissa. Healthy operations lose up to
+# 5 bits, so the 16-bit dtypes get more than half.
 THRESHOLDS = {"bfloat16": 6.0, "float16": 7.0, "float32": 11.5, "float64": 26.0}
 NOTABLE_SHARE = 0.85
+MAX_THRESHOLD = dtype_info("float64").fraction_bits
 
 
 @dataclass
@@ -29,10 +29,10 @@ class Options:
         self.phases = _some_of("task.phases", self.phases, PHASES)
         if self.fix and "forward" not in self.phases:
             raise UsageError("task.fix replaces forward results. Add forward to task.phases.")
-        if self.threshold is not None and not 0 < self.threshold <= MANTISSA["float64"]:
+        if self.threshold is not None and not 0 < self.threshold <= MAX_THRESHOLD:
             raise UsageError(
                 f"task.threshold: {self.threshold} is out of range. Give a number of bits above 0 "
-                f"and up to {MANTISSA['float64']}, or null for one that suits each dtype."
+                f"and up to {MAX_THRESHOLD}, or null for one that suits each dtype."
             )
 
     def high_from(self, dtype: str) -> float:

@@ -5,34 +5,31 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from probe_free_benchmark import ops
-from probe_free_benchmark.options import MANTISSA
-from probe_free_benchmark.rerun import Rerun
-from probe_free_benchmark.tensors import HIGHER, PRECISIONS, Skip, is_float, raised
+from probe_free_benchmark.subject import Subject, is_float, raised
+from probe_runner.observing import Skip
+from probe_runner.plugin import dtype_info, is_mask_constant
 
 # A prime, so that the pattern of signs never lines up with a tensor's rows.
 _PERIOD = 32_749
-# Attention masks add -1e4 or less.
-_MASKED_BELOW = -5e3
 _BITS_AS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Perturbation:
-    """As it stands, it changes nothing."""
+    """The base class is the perturbation `no_change`, which only copies the inputs."""
 
     name = "no_change"
     is_noise = False
 
-    def require(self, rerun: Rerun) -> None:
+    def require(self, subject: Subject) -> None:
         """Raise Skip if the call cannot be judged in this way."""
 
-    def precision(self, rerun: Rerun) -> str | None:
+    def precision(self, subject: Subject) -> str | None:
         """The precision to raise the call to, if any."""
         return None
 
-    def apply(self, rerun: Rerun, number: int) -> Tensor:
+    def apply(self, subject: Subject, number: int) -> Tensor:
         """A perturbed copy of one input."""
-        return rerun.inputs[number].clone()
+        return subject.inputs[number].clone()
 
     def aligned(self, tensor: Tensor) -> Tensor:
         """Takes elements from the original's order to the rerun's, or back."""
@@ -46,25 +43,26 @@ class AddNoise(Perturbation):
     def __init__(self) -> None:
         self._draws = 0
 
-    def apply(self, rerun: Rerun, number: int) -> Tensor:
-        tensor = rerun.inputs[number]
+    def apply(self, subject: Subject, number: int) -> Tensor:
+        tensor = subject.inputs[number]
         if not is_float(tensor):
             return tensor.clone()
-        # Autocast rounds a finer input first, which would wipe out noise of its own size. In a
-        # module, what comes before the rounding is entitled to its full precision.
-        precision = PRECISIONS[tensor.dtype] if rerun.composite else rerun.precision
+        # Autocast rounds a float32 input first, which would wipe out noise of float32's size. So
+        # a single op gets noise in the precision that it computes in. A module may use the input
+        # before any rounding, so it gets noise in the input's own precision.
+        eps = dtype_info(tensor.dtype if subject.composite else subject.precision).eps
         self._draws += 1
         # Operands start with opposite signs, or two scalars would move together half of the time.
         start = _starts(number % 2 == 0)[self._draws * 7919 % 10_000]
-        return _scaled(tensor, _factors(tensor.dtype, precision, tensor.device), start)
+        return _scaled(tensor, _factors(tensor.dtype, eps, tensor.device), start)
 
 
 class BitNoise(Perturbation):
     name = "bit_noise"
     is_noise = True
 
-    def apply(self, rerun: Rerun, number: int) -> Tensor:
-        tensor = rerun.inputs[number].clone()
+    def apply(self, subject: Subject, number: int) -> Tensor:
+        tensor = subject.inputs[number].clone()
         if is_float(tensor):
             real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
             real.view(_BITS_AS[real.element_size()]).bitwise_xor_(real.isfinite() & (real != 0))
@@ -74,31 +72,31 @@ class BitNoise(Perturbation):
 class ImprovePrecision(Perturbation):
     name = "improve_precision"
 
-    def require(self, rerun: Rerun) -> None:
-        if rerun.precision not in HIGHER:
+    def require(self, subject: Subject) -> None:
+        if subject.wider is None:
             raise Skip("no dtype is finer than float64")
-        if not rerun.is_portable():
+        if not subject.is_portable():
             raise Skip("it would draw other random numbers")
 
-    def precision(self, rerun: Rerun) -> str:
-        return HIGHER[rerun.precision]
+    def precision(self, subject: Subject) -> str | None:
+        return subject.wider
 
-    def apply(self, rerun: Rerun, number: int) -> Tensor:
-        tensor = rerun.inputs[number]
-        return tensor.to(raised(tensor.dtype, self.precision(rerun)), copy=True)
+    def apply(self, subject: Subject, number: int) -> Tensor:
+        tensor = subject.inputs[number]
+        return tensor.to(raised(tensor.dtype, subject.wider), copy=True)
 
 
 class ChangeValue(Perturbation):
-    """Swaps each element with its mirror image, which keeps broadcast operands in step."""
+    """Reverses every dimension of every input, so that broadcast operands still line up."""
 
     name = "change_value"
 
-    def require(self, rerun: Rerun) -> None:
-        if not rerun.is_symmetric():
+    def require(self, subject: Subject) -> None:
+        if not subject.is_symmetric():
             raise Skip("its result depends on where an element is")
 
-    def apply(self, rerun: Rerun, number: int) -> Tensor:
-        return self.aligned(rerun.inputs[number])
+    def apply(self, subject: Subject, number: int) -> Tensor:
+        return self.aligned(subject.inputs[number])
 
     def aligned(self, tensor: Tensor) -> Tensor:
         return tensor.flip(list(range(tensor.dim())))
@@ -107,32 +105,32 @@ class ChangeValue(Perturbation):
 class ToCpu(Perturbation):
     name = "to_cpu"
 
-    def require(self, rerun: Rerun) -> None:
-        if rerun.draws and not all(tensor.is_cpu for tensor in rerun.inputs):
+    def require(self, subject: Subject) -> None:
+        if subject.rerun.draws and not all(tensor.is_cpu for tensor in subject.inputs):
             raise Skip("it would draw other random numbers")
 
-    def apply(self, rerun: Rerun, number: int) -> Tensor:
-        return rerun.inputs[number].to("cpu", copy=True)
+    def apply(self, subject: Subject, number: int) -> Tensor:
+        return subject.inputs[number].to("cpu", copy=True)
 
 
-class Sparing(Perturbation):
+class InexactOnly(Perturbation):
     """Noise that leaves out the values that carry no rounding error: masks, labels, positions."""
 
     def __init__(self, noise: Perturbation) -> None:
         self._noise = noise
 
-    def apply(self, rerun: Rerun, number: int) -> Tensor:
-        tensor, noisy = rerun.inputs[number], self._noise.apply(rerun, number)
+    def apply(self, subject: Subject, number: int) -> Tensor:
+        tensor, noisy = subject.inputs[number], self._noise.apply(subject, number)
         # A solver rounds its own intermediate values, however exact its matrix is.
-        if not is_float(tensor) or tensor.is_complex() or ops.is_solver(rerun.op):
+        if not is_float(tensor) or tensor.is_complex() or subject.info.solves:
             return noisy
         spared = torch.zeros_like(tensor, dtype=torch.bool)
-        if number not in rerun.inexact:
+        if number not in subject.inexact:
             # Large values are whole numbers whether or not they are exact.
-            limit = 2.0 ** (MANTISSA[PRECISIONS[tensor.dtype]] - 2)
+            limit = 2.0 ** (dtype_info(tensor.dtype).fraction_bits - 2)
             spared = (tensor == tensor.round()) & (tensor.abs() <= limit)
-        if rerun.kind == "module" or ops.takes_masks(rerun.op):
-            spared |= tensor <= _MASKED_BELOW
+        if subject.composite or subject.info.takes_masks:
+            spared |= is_mask_constant(tensor)
         return torch.where(spared, tensor, noisy, out=noisy)
 
 
@@ -176,6 +174,6 @@ def _starts(positive: bool) -> list[int]:
 
 
 @cache
-def _factors(dtype: torch.dtype, precision: str, device: torch.device) -> Tensor:
+def _factors(dtype: torch.dtype, eps: float, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return (1 + _signs().double() * 2.0 ** -MANTISSA[precision]).to(dtype).to(device)
+        return (1 + _signs().double() * eps).to(dtype).to(device)

@@ -4,22 +4,22 @@ import os
 
 import pandas as pd
 
+from probe_free_benchmark.findings import Totals
 from probe_free_benchmark.options import Options
-from probe_free_benchmark.tally import Tally
 from probe_runner.plugin import BarChart, Section, Table
 
 MAX_BARS = 25
 
 
-def by_site(counted: Tally) -> pd.DataFrame:
+def by_site(totals: Totals) -> pd.DataFrame:
     """One row for each call site, phase and perturbation: the judged ones first, worst first."""
-    places = counted.places.drop(columns="calls").rename(columns={"worst": "bits_lost"})
+    places = totals.places.drop(columns="calls").rename(columns={"worst": "bits_lost"})
     places = places.round({"bits_lost": 2})
     return places.sort_values(["set_aside", "bits_lost"], ascending=[True, False])
 
 
-def checked(counted: Tally, options: Options) -> list[Section]:
-    sites = by_site(counted)
+def checked(totals: Totals, options: Options) -> list[Section]:
+    sites = by_site(totals)
     judged, aside = sites[sites.set_aside == ""], sites[sites.set_aside != ""]
     sections: list[Section] = []
     if len(judged):

@@ -53,6 +53,7 @@ class OpInfo:
     averages: bool = False
     linear: bool = False  # Its backward is the same whatever its inputs are.
     multiplies: bool = False  # A product of matrices or vectors.
+    symmetric: bool = False  # Reversing its inputs' elements only reverses its result's.
     contracts: bool = False  # It runs such products inside.
     convolves: bool = False  # On a GPU it goes to cuDNN, as recurrent layers do too.
     cancels: bool = False  # A small result can come from large inputs, and keeps their error.

@@ -77,6 +77,13 @@ TRAITS = {
     """,
     "multiplies": "mm bmm addmm baddbmm addbmm matmul linear bilinear mv addmv dot",
     "contracts": "einsum tensordot *attention*",
+    # Pointwise ops, sums and products are symmetric too, and need not be listed.
+    "symmetric": """
+        mean var std norm linalg_vector_norm logsumexp prod softmax log_softmax safe_softmax
+        layer_norm rms_norm normalize mse_loss gelu silu rsub softmax_backward_data
+        log_softmax_backward_data view unsafe_view t transpose permute expand squeeze unsqueeze
+        detach to_copy clone
+    """,
     "convolves": "conv?d conv_* convolution* cudnn_conv* cudnn_rnn* lstm* gru* rnn*",
     "cancels": """
         add sub rsub sum nansum cumsum mean nanmean var std var_mean std_mean diff dot log cdist
@@ -89,7 +96,7 @@ TRAITS = {
     "logarithmic": "log log1p log2 log10 log_softmax logsumexp xlogy",
     "is_loss": "*loss* *cross_entropy* kl_div",
     "takes_masks": "*softmax* *attention* *logsumexp* *cross_entropy* *transformer*",
-    "solves": "*solve* inverse *_inv *_inv_ex *pinv* *lstsq *det *cholesky*",
+    "solves": "*solve* inverse *_inv *_inv_ex *pinv* *tensorinv *lstsq *det *cholesky*",
     "free_signs": "svd *_svd eig *_eig eigh *_eigh qr *_qr",
     "side_results": """
         *batch_norm* *layer_norm* *group_norm* *attention* var_mean std_mean *lstsq *ctc_loss*

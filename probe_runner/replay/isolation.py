@@ -62,7 +62,7 @@ def _set_autocast(stack: contextlib.ExitStack, wanted: Mapping[str, torch.dtype 
             torch.set_autocast_cache_enabled(False)
 
 
-def may_communicate(kernel: Any) -> bool:
+def _may_communicate(kernel: Any) -> bool:
     """Whether a kernel is a collective, or a custom kernel that may hide one."""
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return distributed and getattr(kernel, "namespace", None) not in ("aten", "prim", "profiler")
@@ -93,7 +93,7 @@ class Guard(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if may_communicate(func):
+        if _may_communicate(func):
             self._refuse("it may communicate")
         written = _written_tensors(func, args, kwargs)
         if any(_memory(tensor) not in self._own for tensor in written):

@@ -1,14 +1,16 @@
-"""Makes one finding of each call site that lost too many bits."""
+"""Sums up the checks, and makes one finding of each call site that lost too many bits."""
 
 import json
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from probe_free_benchmark.options import MANTISSA, Options
-from probe_free_benchmark.tally import PLACE, Tally
-from probe_runner.plugin import Finding
+from probe_free_benchmark.options import Options
+from probe_runner.plugin import Finding, Run, dtype_info, parse_record
+
+PLACE = ["file", "line", "op"]
 
 # A sum of terms with random signs loses b bits once in about 2 ** (b - 2) tries. A finding must be
 # 2 ** 9 times less likely than that.
@@ -21,11 +23,42 @@ _REMEDY = (
 )
 
 
-def find(tally: Tally, options: Options) -> tuple[list[Finding], int]:
+@dataclass
+class Totals:
+    """`places` has the `checks`, `calls` and `worst` bits by site, phase and perturbation.
+
+    `suspects` are the records that may become findings.
+    """
+
+    places: pd.DataFrame
+    suspects: pd.DataFrame
+
+
+def read_totals(run: Run) -> Totals | None:
+    """Sum up the records batch by batch, to bound the memory. None if nothing was checked."""
+    keys = [*PLACE, "phase", "perturbation", "dtype", "set_aside"]
+    places, suspects = [], []
+    for batch in run.batches("records"):
+        if batch.num_rows:
+            records = batch.to_pandas()
+            records = records.fillna({"file": "", "line": 0, "set_aside": ""}).astype({"line": int})
+            records["first"] = records.seq != records.seq.shift()
+            groups = records.groupby(keys, as_index=False)
+            counts = {"checks": ("seq", "size"), "calls": ("first", "sum")}
+            places.append(groups.agg(**counts, worst=("bits_lost", "max")))
+            suspects.append(records[records.details.notna()])
+    if not places:
+        return None
+    totals = {"checks": "sum", "calls": "sum", "worst": "max"}
+    merged = pd.concat(places).groupby(keys, as_index=False).agg(totals)
+    return Totals(merged, pd.concat(suspects, ignore_index=True))
+
+
+def find(totals: Totals, options: Options) -> tuple[list[Finding], int]:
     """The findings by bits lost, and how many call sites were put down to chance."""
-    checks = tally.places.groupby(PLACE).checks.sum()
+    checks = totals.places.groupby(PLACE).checks.sum()
     findings, by_chance = [], 0
-    groups = list(tally.suspects.groupby(PLACE))
+    groups = list(totals.suspects.groupby(PLACE))
     credible = {place: _credible(rows, checks[place], options) for place, rows in groups}
     hidden = _enclosing_calls(list(credible.values()))
     for place, rows in groups:
@@ -35,7 +68,7 @@ def find(tally: Tally, options: Options) -> tuple[list[Finding], int]:
         if len(kept):
             findings.append(_finding(kept, rows, int(checks[place])))
     findings.sort(key=lambda finding: -finding.details["bits_lost"])
-    return _without_echoes(findings), by_chance
+    return _without_backward_repeats(findings), by_chance
 
 
 def _credible(rows: pd.DataFrame, checks: int, options: Options) -> pd.DataFrame:
@@ -50,7 +83,7 @@ def _credible(rows: pd.DataFrame, checks: int, options: Options) -> pd.DataFrame
 
 
 def _beats_chance(rows: pd.DataFrame, checks: int) -> bool:
-    """A result of few elements can be small by luck, but not often, and not by much."""
+    """Whether these losses are too large or too frequent for sums that came out small by luck."""
     if rows.empty:
         return False
     calls = rows.assign(surprise=(rows.bits_lost - _CHANCE_BITS) * rows.elements)
@@ -64,7 +97,7 @@ def _beats_chance(rows: pd.DataFrame, checks: int) -> bool:
 
 def _call(row: Any, name: str | None = None) -> tuple[int, str]:
     """Identifies a call across steps, and a backward with its forward."""
-    return row.rank, (name or row.name).replace(".backward", ".forward")
+    return row.rank, parse_record(name or row.name).forward
 
 
 def _enclosing_calls(credible: list[pd.DataFrame]) -> set[tuple[int, str]]:
@@ -77,26 +110,26 @@ def _enclosing_calls(credible: list[pd.DataFrame]) -> set[tuple[int, str]]:
     }
 
 
-def _without_echoes(findings: list[Finding]) -> list[Finding]:
-    """The backward kernels of an unstable line have other names, and the same cause."""
+def _without_backward_repeats(findings: list[Finding]) -> list[Finding]:
+    """Drop the findings on backward kernels whose line has a finding in the forward already."""
     lines = {(each.file, each.line, each.severity) for each in findings if each.phase == "forward"}
     return [
         each
         for each in findings
         if each.phase == "forward"
-        or not (each.name or "").startswith("Aten.")
+        or parse_record(each.name or "").family != "Aten"
         or (each.file, each.line, each.severity) not in lines
     ]
 
 
 def _finding(kept: pd.DataFrame, rows: pd.DataFrame, checks: int) -> Finding:
-    """It points at the first call that crossed the line, and ranks by the worst."""
+    """It points at the first call over the threshold, and has the worst one's figures."""
     forward = kept[kept.phase == "forward"]
     kept = forward if len(forward) else kept
     worst = next(kept.nlargest(1, "bits_lost").itertuples())
     first = next(kept.sort_values(["step", "rank", "seq"]).itertuples())
-    described = [text for text in rows.sort_values("bits_lost").details if '"operands"' in text]
-    details = json.loads(described[-1])
+    worst_first = map(json.loads, rows.sort_values("bits_lost").details[::-1])
+    details = next(each for each in worst_first if "operands" in each)
     del details["inside"]
     varies = worst.perturbation == "no_change"
     details |= {
@@ -126,7 +159,9 @@ def _finding(kept: pd.DataFrame, rows: pd.DataFrame, checks: int) -> Finding:
 
 def _message(worst: Any, varies: bool) -> str:
     subject = worst.op if worst.phase == "forward" else f"The backward of {worst.op}"
-    lost = f"{worst.bits_lost:.1f} of {worst.dtype}'s {MANTISSA[worst.dtype] + 1} bits"
+    lost = (
+        f"{worst.bits_lost:.1f} of {worst.dtype}'s {dtype_info(worst.dtype).fraction_bits + 1} bits"
+    )
     if varies:
         return f"{subject} gives different results for the same inputs, which costs {lost}."
     return f"{subject} loses {lost}."
@@ -139,7 +174,7 @@ def _explanation(worst: Any, varies: bool) -> dict[str, str]:
         return {"cause": f"Run again as it was, {moved}.", "remedy": remedy}
     cause = (
         f"Under {worst.perturbation}, {moved}, where a stable op moves by about "
-        f"{2.0 ** -MANTISSA[worst.dtype]:.1g}. Nearly equal values cancel, or the problem is "
+        f"{dtype_info(worst.dtype).eps:.1g}. Nearly equal values cancel, or the problem is "
         "ill-conditioned."
     )
     return {"cause": cause, "remedy": _REMEDY}

@@ -10,76 +10,75 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from probe_free_benchmark import ops
-from probe_free_benchmark.rerun import Rerun
-from probe_free_benchmark.tape import Tape
-from probe_free_benchmark.tensors import HIGHER, Skip, is_float, mapped, raised, tensors_in
+from probe_free_benchmark.subject import Subject, is_float, raised
 from probe_free_benchmark.trials import skipping_errors
-from probe_runner.observing import Call, isolated, write_count
+from probe_runner.observing import (
+    Call,
+    Skip,
+    isolated,
+    map_leaves,
+    tensors_in,
+    write_count,
+)
 
 
 class Fixer:
     def __init__(self) -> None:
         self._twins = WeakIdKeyDictionary()
 
-    def prepare(self, rerun: Rerun) -> list[Tensor] | None:
-        """Before a call that overwrites its inputs: what to rerun it on."""
-        if not rerun.writes or isinstance(rerun, Tape):
+    def prepare(self, subject: Subject) -> list[Tensor] | None:
+        """Copy the inputs of a call that is about to overwrite them. None for any other call."""
+        if not subject.rerun.writes or subject.is_module:
             return None
         with isolated({}):
-            return [self._finest(tensor).clone() for tensor in rerun.originals]
+            return [self._finest(tensor).clone() for tensor in subject.rerun.originals]
 
     def fix(
-        self, call: Call, rerun: Rerun, results: list[Tensor], prepared: list[Tensor] | None
+        self, call: Call, subject: Subject, results: list[Tensor], prepared: list[Tensor] | None
     ) -> None:
-        if rerun.precision not in HIGHER or not rerun.is_portable() or rerun.sparse_grad:
+        precision = subject.wider
+        if precision is None or not subject.is_portable() or subject.rerun.sparse_grad:
             raise Skip("it cannot be run in a higher precision")
-        precision = HIGHER[rerun.precision]
-        with skipping_errors(), isolated(dict.fromkeys(rerun.autocast)):
-            sources = self._sources(rerun) if prepared is None else prepared
+        with skipping_errors(), isolated(dict.fromkeys(subject.rerun.autocast)):
+            sources = self._sources(subject) if prepared is None else prepared
             inputs = [each.to(raised(each.dtype, precision), copy=True) for each in sources]
-            with rerun.guarded(inputs):
-                twins = rerun.run(inputs, precision)
+            twins = subject.run(inputs, precision)
             fixed = {
-                id(result): self._replacement(rerun, result, twin)
+                id(result): self._replacement(subject, result, twin)
                 for result, twin in zip(results, twins, strict=True)
                 if is_float(result)
             }
-        call.result = mapped(call.result, lambda value: fixed.get(id(value), value))
+        call.result = map_leaves(call.result, lambda value: fixed.get(id(value), value))
 
     def follow(self, call: Call) -> None:
         """Carry twins through a call that is not rerun because it only moves or picks values."""
-        op, tensors = ops.plain(call.op), tensors_in((call.args, call.kwargs))
-        if call.kind == "module" or ops.is_in_place(call.op) or call.kwargs.get("inplace"):
+        moves = call.info.role in ("view", "copy", "move") or call.info.selects
+        if not moves or call.written:
             return
-        if (
-            not (op in ops.REARRANGEMENTS or op == "getitem" or ops.is_selection(op))
-            or "out" in call.kwargs
-        ):
-            return
+        tensors = tensors_in((call.args, call.kwargs))
         if not any(tensor in self._twins for tensor in tensors):
             return
         with skipping_errors(), isolated({}):
-            args, kwargs = mapped((call.args, call.kwargs), self._finest)
+            args, kwargs = map_leaves((call.args, call.kwargs), self._finest)
             twins = tensors_in(call.func(*args, **kwargs))
             for result, twin in zip(tensors_in(call.result), twins, strict=True):
                 self._remember(result, twin)
 
-    def _sources(self, rerun: Rerun) -> list[Tensor]:
-        sources = [self._finest(tensor) for tensor in rerun.originals]
-        for number, original in enumerate(rerun.originals if rerun.writes else ()):
+    def _sources(self, subject: Subject) -> list[Tensor]:
+        sources = [self._finest(tensor) for tensor in subject.rerun.originals]
+        for number, original in enumerate(subject.rerun.originals if subject.rerun.writes else ()):
             if not original.requires_grad and sources[number] is original:
-                sources[number] = rerun.inputs[number]  # As it was before a module updated it.
-            elif rerun.was_overwritten(number):
+                sources[number] = subject.inputs[number]  # As it was before a module updated it.
+            elif subject.rerun.was_overwritten(number):
                 raise Skip("it overwrites its input")
         return sources
 
-    def _replacement(self, rerun: Rerun, result: Tensor, twin: Tensor) -> Tensor:
-        if any(result is original for original in rerun.originals):
-            # In place, and unknown to autograd, which may have saved the tensor.
+    def _replacement(self, subject: Subject, result: Tensor, twin: Tensor) -> Tensor:
+        if any(result is original for original in subject.rerun.originals):
+            # Write through `.data`: autograd may have saved the tensor, and would refuse a change.
             result.data.copy_(twin.detach())
             fixed = result
-        elif isinstance(rerun, Tape) and rerun.hides_backward:
+        elif subject.rerun.hides_backward:
             fixed = result.clone()  # Only the user's own graph has the custom backward.
             fixed.detach().copy_(twin.detach())
             return fixed
