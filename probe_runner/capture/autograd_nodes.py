@@ -11,7 +11,10 @@ _LONGEST_STEP = 500_000
 
 
 class NodeOwners:
-    """Keyed by sequence number. Two generations are kept, which bounds the memory."""
+    """Maps a node's sequence number to its call.
+
+    Entries move from a young dict to an old one and are then dropped, which bounds the memory.
+    """
 
     def __init__(self) -> None:
         self._young: dict[int, Call] = {}
@@ -30,7 +33,8 @@ class NodeOwners:
         # A kernel that writes to a view gets further nodes after it has run.
         if self._writer is None or _needs_gradient(call):
             self._young.setdefault(upto - 1, call)
-        if 0 < upto - self._next < 64:  # Else the numbers are another thread's, or from before.
+        # A larger gap means that the nodes were made by another thread, or while we did not watch.
+        if 0 < upto - self._next < 64:
             for number in range(self._next, upto):
                 self._young.setdefault(number, self._writer or call)
         self._next = upto
@@ -44,7 +48,8 @@ class NodeOwners:
         return self._young.get(number) or self._old.get(number)
 
     def age(self) -> None:
-        # Steps without a backward may pass before one comes: each call of a model can be a step.
+        # Age by size and not by step: when each call of a model counts as a step, a backward can
+        # come many steps after its forward.
         if len(self._young) > _GENERATION:
             self._old, self._young = self._young, {}
 

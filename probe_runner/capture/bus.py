@@ -18,7 +18,8 @@ _EVENTS = [each.name for each in dataclasses.fields(Handlers) if each.name != "v
 class Subscriber:
     """One task's place on the bus. It gets the events of its `steps`, until it has `failed`.
 
-    `observed` counts the events that told it something, and `observed_steps` the steps.
+    `observed` counts the events that gave the task something to check, and `observed_steps` the
+    steps that it watched. A run in which `observed` stays 0 is never reported as clean.
     """
 
     steps: Ranges
@@ -74,7 +75,7 @@ class Bus:
         self.rewire()
 
     def choose(self, step: int) -> None:
-        """Send the next events to those who watch this step."""
+        """From now on, send events only to the subscribers whose `steps` include this step."""
         active = [each for each in self.subscribers if step in each.steps and not each.failed]
         if active != self.active:
             self.active = active
@@ -127,7 +128,7 @@ class Bus:
             self.send(self.after_call, call)
 
     def announce(self, listeners: Listeners, *args: Any) -> None:
-        """Send an event that is no call. A task that watches no calls counts it as observed."""
+        """Send a backward or update event. A task that watches no calls counts it as observed."""
         for subscriber, _ in listeners:
             subscriber.observed += not subscriber.watches_calls
         self.send(listeners, *args)

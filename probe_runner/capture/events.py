@@ -10,7 +10,7 @@ from probe_runner.capture.sites import Site
 from probe_runner.ops.info import OpInfo
 from probe_runner.tensors.nested import Slots, slots
 
-# The task whose handler is running, and whose `memo` a call therefore shows. The bus sets it.
+# The bus sets this to the task whose handler is running, so that each task gets its own `memo`.
 memo_owner: list[object] = [None]
 
 
@@ -162,7 +162,7 @@ class Handlers:
                                  at `before_update` the gradients are about to be applied
     step_end                     with the step's number; again if a second optimizer reopens the
                                  step, and for the last, unfinished step
-    views                        False spares the kernel handlers the kernels that only make a view
+    views                        if False, the kernel handlers skip kernels that only make a view
     """
 
     before_call: Callable[[Call], None] | None = None

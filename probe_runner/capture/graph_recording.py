@@ -1,4 +1,4 @@
-"""Tells when torch is recording a graph, of which the probe must not become a part."""
+"""Tells when torch.compile or torch.jit is tracing, so that our code stays out of their graph."""
 
 import torch
 

@@ -34,7 +34,8 @@ class AfterImport:
         return spec
 
     def _follow(self, spec: ModuleSpec) -> None:
-        # The finder stays until the module has run: libraries look for torch without importing it.
+        # Libraries call find_spec("torch") without importing torch, so this finder is removed only
+        # once the module has really been executed.
         execute = spec.loader.exec_module  # type: ignore[union-attr]
 
         def execute_then_act(module: ModuleType) -> None:

@@ -67,7 +67,7 @@ def _learn_rank_at_once(tracker: Tracker, undo: ExitStack) -> None:
 def _leave_loader_workers_alone(tracker: Tracker, undo: ExitStack) -> None:
     def abandoning(original: Callable[..., None]) -> Callable[..., None]:
         def worker_loop(*args: Any, **kwargs: Any) -> None:
-            if tracker.running:  # A spawned worker, which attached when it imported torch.
+            if tracker.running:  # A spawned worker starts a probe of its own as it imports torch.
                 tracker.owner.abandon()
             original(*args, **kwargs)
 

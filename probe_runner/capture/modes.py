@@ -106,7 +106,7 @@ def _remove_function(mode: TorchFunctionMode) -> bool:
 
 
 def _dispatch_stack() -> list[Any]:
-    """The ordinary modes. Fake and proxy modes have slots of their own, below these."""
+    """The stack without torch's fake and proxy modes, which torch keeps in separate slots."""
     modes = [_C._get_dispatch_stack_at(index) for index in range(_C._len_torch_dispatch_stack())]
     return [mode for mode in modes if not hasattr(mode, "_mode_key")]
 

@@ -35,7 +35,7 @@ class ModuleOwners:
         return set_state
 
     def outermost_holder(self, module: nn.Module) -> nn.Module:
-        # The oldest holder wins: a later one only borrows the module.
+        # If several modules hold the same child, the one that was built first is its owner.
         everyone = list(self._holders.values())[::-1]
         holders = {id(child): each for each in everyone for _, child in children(each)}
         while id(module) in holders:
@@ -49,7 +49,10 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def live_instances(*bases: type) -> list[Any]:
-    """Find what was made before the probe. Not by isinstance, which wakes lazy proxies."""
+    """Find the objects of these classes that were made before the probe started.
+
+    Types are compared by id, because `isinstance` makes a lazy proxy load what it stands for.
+    """
     kinds, pending = set(), list(bases)
     while pending:
         kind = pending.pop()

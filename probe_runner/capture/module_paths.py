@@ -20,7 +20,10 @@ _WRAPPED_CHILD = {
 
 
 class ModulePaths:
-    """The first model's paths are bare. A later one gets its class as a prefix if they collide."""
+    """The first model's paths have no prefix.
+
+    A later model's paths start with its class name if they would collide with earlier ones.
+    """
 
     def __init__(self) -> None:
         self.classes: dict[str, str] = {}

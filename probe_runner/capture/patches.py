@@ -18,7 +18,8 @@ def wrap(undo: ExitStack, owner: Any, name: str, make: Callable[[Any], Any]) -> 
     setattr(owner, name, replacement)
 
     def restore() -> None:
-        # If someone has wrapped ours since, theirs stays. Ours then only passes calls on.
+        # If another library has wrapped our replacement, restoring would remove its wrapper too.
+        # Ours then stays in place, and only passes calls on.
         if vars(owner).get(name) is replacement:
             delattr(owner, name) if inherited else setattr(owner, name, original)
 

@@ -38,7 +38,11 @@ _user_files = _UserFiles()
 
 
 class SiteFinder:
-    """`boundary` is the code that runs each enclosing call."""
+    """Finds the site of a call.
+
+    A walk up the stack can stop at `boundary`, the code of `CallRunner.run`: the frames beyond it
+    are already in the site of the enclosing call.
+    """
 
     boundary: CodeType | None = None
 
@@ -54,7 +58,7 @@ class SiteFinder:
         return self._site(frames + enclosing.stack) if frames else enclosing
 
     def inside(self, code: CodeType) -> Site | None:
-        """The current site, if a frame of the user's lies within that code."""
+        """The current site, or None if no user code has been entered since `code` was."""
         return self.here() if self._frames(code) else None
 
     def _frames(self, until: CodeType | None) -> tuple[Frame, ...]:

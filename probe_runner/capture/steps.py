@@ -45,7 +45,8 @@ class Clock:
 
     def backward_begins(self) -> None:
         if 0 < len(self._stepped_since_forward) < len(self.optimizers):
-            self._reopen()  # It feeds an optimizer that has yet to step on the same forward.
+            # An optimizer has not stepped since the forward, so the step is not over yet.
+            self._reopen()
         self._worked = True
 
     def update_begins(self, optimizer: int) -> None:

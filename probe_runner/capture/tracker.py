@@ -42,7 +42,7 @@ class ThreadState(threading.local):
 
 
 class Tracker:
-    """`running` holds from start to stop, and `watching` in the chosen steps and ranks."""
+    """`running` is true until the probe ends, and `watching` only in the chosen steps and ranks."""
 
     def __init__(self, settings: Settings, owner: Owner) -> None:
         self.settings = settings
@@ -55,7 +55,8 @@ class Tracker:
         self.sites = SiteFinder(settings.stack_depth)
         self.paths = ModulePaths()
         self.nodes = NodeOwners()
-        self.backwards: dict[Call, Call] = {}  # Of the backward that is running.
+        # Maps each forward call to its backward call, during one backward pass.
+        self.backwards: dict[Call, Call] = {}
         self.modes = Modes()
         self.world = World()
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -76,7 +77,10 @@ class Tracker:
             return self.guarded_bare(action, *args)
 
     def guarded_bare(self, action: Callable[..., Any], *args: Any) -> Any:
-        """The same, for where no function mode is on or no tensor is touched."""
+        """Like `guarded`, but cheaper: it leaves torch's function modes on.
+
+        Use it only where they are already off, or where the action touches no tensor.
+        """
         thread = self.thread
         was_busy, thread.busy = thread.busy, True
         try:
@@ -102,7 +106,8 @@ class Tracker:
         self.world.refreshed()
         self.watching = self._is_chosen() and self.running and self.interruption is None
         self.bus.choose(self.clock.step)
-        if not self.in_backward():  # The engine restores the stacks after each node.
+        # Autograd restores the mode stacks after each node, so a switch in a backward is lost.
+        if not self.in_backward():
             self._switch_modes()
 
     def _switch_modes(self) -> None:
@@ -178,7 +183,8 @@ class Tracker:
             self._step_ends(self.clock.step)
 
     def _step_ends(self, step: int) -> None:
-        if self.running and self._is_chosen():  # After a stop, `watching` is already false.
+        # Not `watching`: a stop clears that, and the tasks still need the end of that step.
+        if self.running and self._is_chosen():
             self.bus.end_step(step, was_begun=step < max(self.clock.steps_begun, 1))
         self.nodes.age()
         self.owner.step_ended(step)

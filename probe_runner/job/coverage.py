@@ -44,7 +44,7 @@ def has_observed(run: Run) -> bool:
 
 
 def member_notes(member: Run, whole: Run) -> list[str]:
-    """What a member missed, beyond what the notes of the whole job say."""
+    """Notes on what one member task did not observe, without those that the whole job has."""
     if member.settings.steps == whole.settings.steps:
         return _task_notes(member)
     steps = max((process.state.steps for process in member.processes), default=0)

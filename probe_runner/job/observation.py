@@ -126,7 +126,7 @@ class Observation:
         self._tracker.interruption = self._raise_stop
 
     def _raise_stop(self) -> None:
-        # Raised again at the next event, in case the script swallows it with a bare `except`.
+        # Raise again at the next event too, in case the script swallows this with a bare `except`.
         self._tracker.interruption = self._raise_stop
         raise self._on_stop(*(self._stop or ("another rank has the answer", False)))
 

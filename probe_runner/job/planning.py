@@ -152,7 +152,7 @@ def _stored_settings(job: Job) -> Settings:
 
 
 def stored_job(run: Run) -> Job:
-    """Another version may have stored an option that this one lacks. That is passed over."""
+    """Rebuild a stored run's job. Options that this version of the task lacks are ignored."""
     plugin = load_plugin(run.task)
     known = schema.known_fields(plugin.task.options, run.options)
     members = {name: stored_job(member) for name, member in run.members.items()}

@@ -53,7 +53,8 @@ class RunningTask:
         self._as_handler(self._write)  # A row that does not fit its table fails only its task.
 
     def _write(self) -> None:
-        if not self._tracker.rank_is_chosen:  # It was watched until it learned its rank.
+        # A process counts as rank 0 until it joins its group, and may have recorded rows by then.
+        if not self._tracker.rank_is_chosen:
             self.writer.discard()
         self.writer.put_modules(self._tracker.paths.classes)
         self.writer.flush()
@@ -68,12 +69,12 @@ class RunningTask:
 
     def _describe(self, state: ProcessState) -> None:
         self._describe_process(state)
-        # The job's own task stands for its members too.
+        # A task with members has observed whatever its members observed.
         covered = [self._subscriber] if self._is_member else self._tracker.bus.subscribers
         state.observed = sum(each.observed for each in covered)
         state.observed_steps = max(each.observed_steps for each in covered)
         state.watches_calls = self._subscriber.watches_calls
-        if state.watches_calls:  # Any other task reads the filters itself.
+        if state.watches_calls:  # A task that watches no calls applies the filters itself.
             state.unmatched = self._tracker.selection.unmatched()
 
 

@@ -28,7 +28,9 @@ class BackwardSource:
         def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
             if is_tracing() or not tracker.running:
                 return original(roots, *args, **kwargs)
-            if thread.busy:  # A task's own backward stays on its thread, where nothing is captured.
+            if thread.busy:
+                # A task runs this backward. Autograd's device threads are not marked busy and
+                # would capture it, so keep it on this thread.
                 with torch.autograd.set_multithreading_enabled(False):
                     return original(roots, *args, **kwargs)
             if tracker.in_backward():  # Reentrant checkpointing: a part of the outer backward.
@@ -52,7 +54,7 @@ class BackwardSource:
 
     def _begin(self, roots: Any) -> None:
         tracker = self._tracker
-        self._gradients.finish_all(emit=False)  # Left by a backward that raised.
+        self._gradients.finish_all(emit=False)  # A backward that raised leaves records open.
         tracker.backwards.clear()
         tracker.clock.backward_begins()
         tracker.refresh()

@@ -22,7 +22,7 @@ class CallRunner:
         kwargs: dict[str, Any],
         afterwards: Callable[[Call], None] | None = None,
     ) -> Any:
-        """`afterwards` runs ahead of the record's own event, whether or not there is a record."""
+        """`afterwards` runs just before `after_call`, even if the level leaves this call out."""
         tracker, thread = self._tracker, self._tracker.thread
         recorded = tracker.bus.wants_calls and call.kind in tracker.kinds
         outer = thread.call

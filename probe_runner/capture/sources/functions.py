@@ -116,10 +116,10 @@ class ApiSource(TorchFunctionMode):
         return call
 
     def install_custom_functions(self, undo: ExitStack) -> None:
-        """No mode sees `Function.apply`, and its backward can be placed only from here.
+        """Wrap `Function.apply`, which no mode sees, to link a custom backward to its forward.
 
-        Up to torch 2.13 it is Python code that calls its base class's. The wrapper then goes on the
-        base, so that an alias made before the probe reaches it too.
+        Up to torch 2.13, `Function.apply` is Python code that calls the `apply` of its base class.
+        Wrapping that one also catches an alias, `f = MyFunction.apply`, made before the probe.
         """
         function = torch.autograd.function
         calls_base = isinstance(vars(function.Function)["apply"], classmethod)
@@ -162,4 +162,4 @@ def _mark_received(call: Call) -> None:
     if finished and call.op not in _ALWAYS_ASYNC:
         call.written = slots("input", call.args[:1])
     elif call.op != "wait_tensor":
-        call._outputs = []  # Another thread is still writing them.
+        call._outputs = []  # The collective is asynchronous, so its results are not there yet.

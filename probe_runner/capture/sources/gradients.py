@@ -22,7 +22,11 @@ Gradients = tuple[torch.Tensor | None, ...]
 
 
 class Tap(NamedTuple):
-    """Where a slot's gradient passes a node. With a `shape`, it passes as that of a view's base."""
+    """The position of a slot's gradient among the gradients of an autograd node.
+
+    `shape` is set if the slot is a view and the node belongs to its base. The base's gradient is
+    then reshaped to it.
+    """
 
     position: int
     slot: str
@@ -166,7 +170,7 @@ def _entries(call: Call, edges: InputEdges) -> dict[Any, list[Tap]]:
     for slot, tensor in call.outputs:
         if not tensor.requires_grad:
             continue
-        # The base too, because a later in-place op takes a view's own node out of the graph.
+        # Hook a view's base too: a later in-place op takes the view's node out of the graph.
         for edge, shape in ((_edge(tensor), None), (_base_edge(tensor), True)):
             if edge and edges.is_inside(edge[0]):
                 tap = Tap(edge[1], _incoming_slot(slot), tensor.shape if shape else None)

@@ -17,7 +17,7 @@ _dispatch_mode = torch._C._get_dispatch_mode
 _no_torch_function = torch._C.DisableTorchFunction
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
-# torch picks another formula for these under any dispatch mode.
+# Under any dispatch mode torch uses another formula for these ops, which changes their last bits.
 _CHANGED_BITS = {
     "prod": "the gradient of prod",
     "_linalg_svd": "svdvals, and norms built on it, without gradients",
@@ -52,13 +52,15 @@ class KernelSource(TorchDispatchMode):
     def __init__(self, tracker: Tracker) -> None:
         super().__init__()
         self._tracker = tracker
-        # By id: operators live for ever, and hash slowly.
+        # Keyed by id, because hashing an operator is slow and operators are never freed.
         self._kernels: dict[int, _Kernel | None] = {}
         self._named_by_kernel = "kernel" in tracker.kinds
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's guard would import dynamo, and add to the cost of every kernel.
+        # Otherwise torch wraps this mode in `dynamo.disable`, which imports dynamo and slows
+        # every kernel.
+        return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -73,7 +75,8 @@ class KernelSource(TorchDispatchMode):
             if not tracker.watching or tracker.thread.busy:
                 return func(*args, **kwargs)
             if types and any(kind.__name__ in _DISTRIBUTED_TYPES for kind in types):
-                return NotImplemented  # They come back as local kernels and collectives.
+                # The subclass then runs local kernels and collectives, and we see those.
+                return NotImplemented
             call = tracker.guarded_bare(self._begin, func, args, kwargs)
             if call is None:
                 return func(*args, **kwargs)
@@ -116,7 +119,7 @@ class KernelSource(TorchDispatchMode):
     def _end(self, call: Call) -> None:
         bus = self._tracker.bus
         if call.collective and call.op != "wait_tensor":
-            call._outputs = []  # Another thread is still writing them.
+            call._outputs = []  # The collective is asynchronous, so its results are not there yet.
         is_view = call.info.role == "view" and not call.written
         listeners = bus.after_view if is_view else bus.after_kernel
         for subscriber, _ in listeners:
@@ -132,7 +135,7 @@ class KernelSource(TorchDispatchMode):
             phase, site = parent.phase, parent.site
         elif (phase := tracker.phase()) == "backward" and parent is None:
             forward, parent = self._differentiated()
-            # A hook or a custom backward has a line of its own.
+            # Inside a hook or a custom backward, name that code's line. Otherwise, the forward's.
             sites = tracker.sites
             site = sites.inside(ENGINE_CODE) or forward.site if forward else sites.here()
         else:

@@ -102,7 +102,10 @@ class ModuleSource:
         return self._runner.run(call, original, args, kwargs, afterwards)
 
     def _blind_to_our_mode(self, original: Callable[[Any], bool]) -> Callable[[Any], bool]:
-        """These modules leave their fused path under any function mode, which changes the bits."""
+        """Hide our function mode from torch's attention modules.
+
+        They give up their fused kernel if any function mode is on, which changes the results' bits.
+        """
 
         def has_torch_function(tensors: Any) -> bool:
             with self._tracker.modes.function_mode(on=False):
