@@ -1,14 +1,11 @@
 """Merges the ranks' findings, and sums up what was recorded."""
 
-import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
-from probe_runner.plugin import Analysis, Finding, Run
+from probe_runner.plugin import Analysis, Finding, Run, merge_by_site
 from probe_tensor_check import sections
 from probe_tensor_check.options import Options
-
-_PHASES: dict[str | None, int] = {"forward": 0, "backward": 1, "optimizer": 2}
 
 
 def analyze(run: Run, options: Options) -> Analysis:
@@ -27,30 +24,25 @@ def analyze(run: Run, options: Options) -> Analysis:
 
 def merge_ranks(findings: list[Finding]) -> list[Finding]:
     """One finding for a call site, with its count over all ranks."""
-    merged: dict[Hashable, Finding] = {}
-    for each in _cause_first(findings):
-        family = each.kind if each.severity != "high" else "non_finite"
-        key = (each.file, each.line, each.op, each.phase, family, each.severity)
-        if key not in merged:
-            merged[key] = dataclasses.replace(
-                each, details={**each.details, "count": 0, "ranks": []}
-            )
-        details = merged[key].details
-        details["count"] += each.details["count"]
-        details["ranks"] = sorted({*details["ranks"], each.rank})
-    return list(merged.values())
+    return merge_by_site(_cause_first(findings), _merge_key)
+
+
+def _merge_key(finding: Finding) -> Hashable:
+    """NaN and +Inf, which are the `high` kinds, make one finding at a call site."""
+    kind = "non_finite" if finding.severity == "high" else finding.kind
+    return finding.site, kind, finding.severity
 
 
 def _cause_first(findings: list[Finding]) -> list[Finding]:
     """By step, then by rank, then as they ran.
 
-    Ranks share no clock. The first is the one that went bad in the earliest phase, and then one
-    that made its bad value rather than was given it.
+    Ranks share no clock, so within a step the rank that went bad in the earliest phase comes first.
+    Between two such ranks, one that made its bad value comes before one that was given it.
     """
     in_order = sorted(findings, key=lambda each: each.details["seq"])
     onsets: dict[Hashable, tuple[Any, ...]] = {}
     for each in in_order:
-        onset = each.step, _PHASES.get(each.phase, 0), not each.details["made_here"]
+        onset = *each.moment, not each.details["made_here"]
         onsets.setdefault((each.severity, each.step, each.rank), (*onset, each.details["seq"]))
     return sorted(in_order, key=lambda each: onsets[each.severity, each.step, each.rank])
 

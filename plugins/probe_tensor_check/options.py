@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from probe_runner.plugin import UsageError, one_of
-from probe_tensor_check.limits import LIMITS
+from probe_runner.plugin import UsageError, dtype_info, one_of
 
 MODES = ("all", "report", "abort", "overflow")
+TARGET_DTYPES = ("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32")
 
 _SHORT_NAMES = {
     "fp16": "float16",
@@ -27,8 +27,10 @@ class Options:
 
     def __post_init__(self) -> None:
         self.mode = one_of("task.mode", self.mode, MODES)
-        dtype = self.target_dtype.strip().lower().removeprefix("torch.")
-        self.target_dtype = one_of("task.target_dtype", _SHORT_NAMES.get(dtype, dtype), LIMITS)
+        dtype = dtype_info(self.target_dtype.strip().lower()).name
+        self.target_dtype = one_of(
+            "task.target_dtype", _SHORT_NAMES.get(dtype, dtype), TARGET_DTYPES
+        )
         if "" in self.save_tensors:
             raise UsageError("task.save_tensors holds an empty pattern. Remove it, or use '*'.")
         if not 0 <= self.save_budget_mb < math.inf:

@@ -1,108 +1,94 @@
-"""Spares a second look at a large tensor, where nothing can have written to it unseen.
+"""Spares a second reading of a large tensor, for as long as only torch's own code has run.
 
-That holds in two cases. The tensors of one backward record are all read at the same moment. And in
-a phase whose every API call is seen, a write moves the tensor's version counter, or goes through an
-alias such as `.data` that we read too, or through NumPy, which marks its storage. Everything else
-is hashed again.
+Any other code may write through a raw pointer, which leaves no sign. So a summary is reused only:
+
+- within one backward record, whose tensors are all read at the same moment,
+- from the input to the output of a call that only views a tensor, and
+- within the step of one of torch's optimizers, if it has no hooks.
 """
 
-import weakref
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn import Parameter
 
-from probe_runner.observing import Call, Session, Summary, begin_summary, readable, write_count
+from probe_runner.observing import Call, Session, StorageMap, Summary, Update, readable
 
 # Below this, hashing a tensor costs no more than keeping track of it.
 MIN_NUMEL = 32_768
-MAX_STORAGES = 1024
 
 
-class _Known(NamedTuple):
-    storage: weakref.ref[Any]
-    version: int | None
-    summaries: dict[Hashable, Summary]
-
-
-class Reuse:
+class SummaryReuse:
     def __init__(self, session: Session) -> None:
-        settings = session.settings
-        filtered = settings.scope or settings.include or settings.exclude
-        self._session = session
-        self._sees_all = settings.level in ("L1", "mix") and not filtered
-        self._trusts_all = False
-        self._stretch: Hashable = None
-        self._known: dict[int, _Known] = {}
+        self._begin_summary = session.readings.summary
+        self._known: StorageMap[dict[Hashable, Summary]] = StorageMap()
+        self._has_entries = False
+        self._in_torch_update = False
+        self._reusing = False
+
+    def before_update(self, update: Update) -> None:
+        optimizer = update.optimizer
+        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        is_plain = all(type(each) in (torch.Tensor, Parameter) for each in update.parameters())
+        # LBFGS goes on calling the user's closure during its update.
+        self._in_torch_update = (
+            update.hideable and is_torchs and is_plain and type(optimizer) is not torch.optim.LBFGS
+        )
+        self._forget()
+
+    def after_update(self, update: Update) -> None:
+        self._in_torch_update = self._reusing = False
+        self._forget()
 
     def before_call(self, call: Call) -> None:
-        # The tensors of a forward may be a loader's, which another thread or process refills.
-        self._trusts_all = call.func is None or self._sees_all and call.phase == "optimizer"
-        stretch = self._stretch_of(call) if self._sees_all else None
-        if stretch is None or stretch != self._stretch:
-            self._known.clear()
-        self._stretch = stretch
-
-    def _stretch_of(self, call: Call) -> Hashable:
-        """Equal for two calls if every write between them was seen, and None if there is doubt."""
-        if call.phase != "backward":
-            return call.phase if call.phase == "optimizer" or torch.is_grad_enabled() else None
-        # Hooks and custom functions write without a record.
-        plain = call.func is None and not call.name.startswith("Autograd.")
-        return self._session.unrecorded_calls if plain else None
+        self._in_torch_update &= call.phase == "optimizer"  # A step that raises has no end.
+        self._reusing = self._in_torch_update or call.func is None or _may_only_view(call)
+        if not self._in_torch_update:
+            self._forget()
 
     def after_call(self, call: Call) -> None:
-        if call.collective:
-            self._sees_all = False  # It may write at any later time.
-        if self._known and (call.collective or _may_write_uncounted(call)):
-            self._known.clear()
+        if not self._has_entries:
+            return
+        # A fused optimizer writes to more than it declares, and torch does not count its writes.
+        if call.info.per_item or call.func is not None and call.custom:
+            self._forget()
+        for _, tensor in call.written:
+            if (values := readable(tensor)) is not None:
+                self._known.pop(values)
 
-    def forget(self) -> None:
-        self._known.clear()
+    def call_recorded(self) -> None:
+        """The call's outputs have been read, and other code is about to run."""
+        self._reusing = self._in_torch_update
 
     def summarize(self, tensor: torch.Tensor) -> Any:
-        """As `begin_summary`."""
-        values = readable(tensor)
-        if values is None:
-            return None
-        if self._known and (known := self._find(tensor, values)) is not None:
-            return known
-        summary = begin_summary(tensor)
-        if type(summary) is Summary and summary.numel >= MIN_NUMEL and self._trusts(tensor, values):
-            self._keep(tensor, summary)
+        """As `session.readings.summary`."""
+        if not (self._reusing and _is_large_and_plain(tensor)):
+            return self._begin_summary(tensor)
+        views = self._known.get_if_unchanged(tensor) or {}
+        key = _view_key(tensor)
+        if key in views:
+            return views[key]._replace(shape=tuple(tensor.shape))
+        summary = self._begin_summary(tensor)
+        if type(summary) is Summary:  # One that waits on a device cannot take another shape.
+            self._known[tensor] = views | {key: summary}
+            self._has_entries = True
         return summary
 
-    def _trusts(self, tensor: torch.Tensor, values: torch.Tensor) -> bool:
-        followed = self._trusts_all or self._stretch is not None and tensor.requires_grad
-        plain = values is tensor and type(tensor) in (torch.Tensor, Parameter)
-        return followed and plain and write_count(tensor) is not None
-
-    def _find(self, tensor: torch.Tensor, values: torch.Tensor) -> Summary | None:
-        storage = values.untyped_storage()
-        known = self._known.get(id(storage))
-        if known is None:
-            return None
-        same = known.storage() is storage and known.version == write_count(values)
-        if not (same and storage.resizable() and self._trusts(tensor, values)):
-            del self._known[id(storage)]
-            return None
-        summary, shape = known.summaries.get(_view_key(tensor)), tuple(tensor.shape)
-        return summary._replace(shape=shape) if summary and summary.shape != shape else summary
-
-    def _keep(self, tensor: torch.Tensor, summary: Summary) -> None:
-        if len(self._known) >= MAX_STORAGES:
+    def _forget(self) -> None:
+        if self._has_entries:
             self._known.clear()
-        storage = tensor.untyped_storage()
-        fresh = _Known(weakref.ref(storage), write_count(tensor), {})
-        self._known.setdefault(id(storage), fresh).summaries[_view_key(tensor)] = summary
+            self._has_entries = False
 
 
-def _may_write_uncounted(call: Call) -> bool:
-    """Extensions may, and so do private ops such as fused optimizers and a GradScaler's."""
-    private = call.op.startswith("_") and not call.op.endswith("__")
-    registered = type(call.func).__module__ == "torch._ops"
-    return private or registered or call.name.startswith("Autograd.")
+def _may_only_view(call: Call) -> bool:
+    """`reshape`, `to` and a dropout that is switched off may return their input's memory too."""
+    return call.info.role in ("view", "copy") or call.info.drops
+
+
+def _is_large_and_plain(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) in (torch.Tensor, Parameter) and readable(tensor) is tensor
+    return plain and tensor.numel() >= MIN_NUMEL
 
 
 def _view_key(tensor: torch.Tensor) -> Hashable:

@@ -7,9 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from probe_runner.plugin import BarChart, Run, Table
-from probe_tensor_check.limits import LIMITS
-from probe_tensor_check.options import Options
+from probe_runner.plugin import BarChart, Run, Table, dtype_info, parse_slot
+from probe_tensor_check.options import TARGET_DTYPES, Options
 
 MAX_BARS = 60
 MAX_SITES = 1000
@@ -66,14 +65,14 @@ def flagged_table(run: Run, options: Options) -> Table | None:
 def _flagged_groups(run: Run) -> Iterator[dict[str, Any]]:
     columns = [*_SITE, "step", "seq", "slot", "uninitialized", "numel", *_COUNTS]
     flagged = sum((pc.coalesce(pc.field(name), 0) for name in _COUNTS), pc.scalar(0)) > 0
-    slot = pc.field("slot")
-    output = pc.starts_with(slot, "output.") | pc.starts_with(slot, "parameter_grad.")
-    wanted = flagged & output & ~pc.field("uninitialized")
+    flagged &= ~pc.field("uninitialized")
     nulls_as_zero = pc.ScalarAggregateOptions(min_count=0)
     sums = [(name, "sum", nulls_as_zero) for name in ("numel", *_COUNTS)]
     for batch in run.batches("records", columns):
         if any(pc.sum(batch[name]).as_py() for name in _COUNTS):
-            groups = pa.table(batch).filter(wanted).group_by(_SITE)
+            rows = pa.table(batch).filter(flagged)
+            results = [parse_slot(slot).is_result for slot in rows["slot"].to_pylist()]
+            groups = rows.filter(pa.array(results, pa.bool_())).group_by(_SITE)
             yield from groups.aggregate([("step", "min"), ("seq", "min"), *sums]).to_pylist()
 
 
@@ -92,12 +91,12 @@ def range_charts(run: Run, options: Options) -> list[BarChart]:
             known = by_phase[phase].get(layer, (low, high))
             by_phase[phase][layer] = min(known[0], low), max(known[1], high)
             dtypes.add(dtype)
-    narrowest = min(dtypes & LIMITS.keys(), key=lambda name: LIMITS[name].largest)
+    narrowest = min(dtypes & {*TARGET_DTYPES}, key=lambda name: dtype_info(name).largest)
     return [_chart(_TITLES[phase], each, narrowest) for phase, each in by_phase.items() if each]
 
 
 def _chart(title: str, ranges: Ranges, dtype: str) -> BarChart:
-    limits = LIMITS[dtype]
+    limits = dtype_info(dtype)
     caption = (
         "Each bar runs from the smallest root mean square of a layer's outputs (zeros left out) "
         "to their largest magnitude, over all steps and ranks. A red one reaches +Inf."

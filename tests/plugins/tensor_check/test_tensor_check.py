@@ -1,4 +1,5 @@
 import ctypes
+import itertools
 import math
 
 import pytest
@@ -8,10 +9,10 @@ from torch import nn
 
 import probe_runner
 from probe_runner import ProbeAbort, UsageError, summarize
+from probe_runner.plugin import dtype_info, parse_record
 from probe_tensor_check import reuse, saving, sections
-from probe_tensor_check.casting import count_lost
-from probe_tensor_check.limits import LIMITS
 from probe_tensor_check.options import Options
+from probe_tensor_check.records import count_lost
 from support import CASES, cli, latest, probed, write_script
 
 LEVELS = ["L0", "L1", "L2", "mix"]
@@ -60,6 +61,8 @@ def test_a_healthy_run_is_unchanged_clean_and_recorded_alike_twice(level):
     assert {"forward", "backward"} <= set(records.phase) and set(records.step) == {0, 1}
     assert ("optimizer" in set(records.phase)) == (level != "L0")
     assert records.seq.is_monotonic_increasing
+    parsed = [parse_record(name)[:2] for name in records.name]
+    assert list(zip(records.family, records.is_backward, strict=True)) == parsed
     assert list(records.hash) == list(second.records.hash)
 
 
@@ -82,12 +85,15 @@ def test_an_input_is_read_before_the_call_overwrites_it():
     assert row(run, "Tensor.relu_.0.forward", "output.0")["min"] == 0
 
 
-class Scribble(torch.autograd.Function):
-    """Writes as a C extension does."""
+def scribble(x):
+    """Write as a C extension does."""
+    ctypes.c_float.from_address(x.data_ptr() + x.nbytes - 4).value = -7
 
+
+class Scribble(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
-        ctypes.c_float.from_address(x.data_ptr() + x.nbytes - 4).value = -7
+        scribble(x)
         return torch.ones(())
 
 
@@ -98,6 +104,7 @@ WRITES = {
     "new data": lambda x: setattr(x, "data", torch.full_like(x, -7)),
     "numpy": lambda x: x.data.numpy().put(-1, -7),
     "extension": Scribble.apply,
+    "raw pointer": scribble,
 }
 
 
@@ -112,6 +119,43 @@ def test_no_write_leaves_a_stale_summary(write):
     run = check(work)
     assert list(row(run, "Tensor.view.0.forward", "output.0")["shape"]) == [200, 200]
     assert row(run, "Tensor.sum.0.forward", "input.0")["min"] == -7
+
+
+def scribble_between_reads(optimizer, *_):
+    (weight,) = optimizer.param_groups[0]["params"]
+    weight.sum()
+    scribble(weight)
+    weight.mean()
+
+
+class ScribblingSGD(torch.optim.SGD):
+    def step(self):
+        scribble_between_reads(self)
+
+
+def hooked_sgd(parameters):
+    optimizer = torch.optim.SGD(parameters)
+    optimizer.register_step_post_hook(scribble_between_reads)
+    return optimizer
+
+
+@pytest.mark.parametrize("make_optimizer", [ScribblingSGD, hooked_sgd])
+def test_a_raw_write_during_an_update_leaves_no_stale_summary(make_optimizer):
+    def work():
+        weight = nn.Parameter(torch.ones(40_000))
+        weight.grad = torch.ones(40_000)
+        make_optimizer([weight]).step()
+
+    assert row(check(work), "Tensor.mean.0.forward", "input.0")["min"] == -7
+
+
+def test_a_raw_write_in_a_backward_hook_leaves_no_stale_summary():
+    def work():
+        hidden = torch.ones(40_000, requires_grad=True).exp()
+        hidden.register_hook(scribble)
+        (hidden * 2).sum().backward()
+
+    assert row(check(work), "Tensor.exp.0.backward", "input.0")["min"] == -7
 
 
 def views_and_a_hook():
@@ -133,6 +177,18 @@ def scaled_and_fused_update():
     scaler.step(optimizer)
 
 
+def many_updates():
+    optim = torch.optim
+    kinds = [optim.AdamW, optim.RMSprop, optim.Adafactor, optim.Rprop, optim.NAdam, optim.ASGD]
+    for kind, foreach in itertools.product(kinds, (False, True)):
+        model = nn.Linear(256, 256)
+        optimizer = kind(model.parameters(), foreach=foreach)
+        for _ in range(2):
+            model(torch.randn(8, 256)).sum().backward()
+            optimizer.step()
+        del optimizer
+
+
 def update_in_inference_mode():
     model = nn.Linear(256, 256)
     model(torch.randn(8, 256)).sum().backward()
@@ -141,7 +197,7 @@ def update_in_inference_mode():
 
 
 @pytest.mark.parametrize(
-    "script", [views_and_a_hook, scaled_and_fused_update, update_in_inference_mode]
+    "script", [views_and_a_hook, scaled_and_fused_update, update_in_inference_mode, many_updates]
 )
 def test_reusing_summaries_changes_no_record(script, monkeypatch):
     def work():
@@ -216,11 +272,11 @@ def test_overflow_mode_gives_the_share_lost():
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float8_e5m2"])
 def test_lost_values_are_those_that_a_real_cast_loses(name):
-    limits = LIMITS[name]
+    limits = dtype_info(name)
     edges = torch.tensor([limits.largest, limits.smallest], dtype=torch.float64)
     values = -(edges[:, None] * torch.tensor([0.4, 0.5, 0.6, 1, 1 + 2**-13, 1.01, 1.2, 2]))
     cast = values.to(getattr(torch, name)).double()
-    assert count_lost(values, limits).tolist() == [cast.isinf().sum(), (cast == 0).sum()]
+    assert count_lost(values, name).tolist() == [cast.isinf().sum(), (cast == 0).sum()]
 
 
 @pytest.mark.parametrize("level", ["L1", "L2"])
