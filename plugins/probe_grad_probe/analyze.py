@@ -5,15 +5,18 @@ from dataclasses import replace
 import pandas as pd
 
 from probe_grad_probe import sections
-from probe_grad_probe.dead import dead_gradients
 from probe_grad_probe.history import History, listed
-from probe_grad_probe.nonfinite import applied_nonfinite, endless_skips
+from probe_grad_probe.magnitudes import (
+    FULL_HISTORY,
+    applied_nonfinite,
+    endless_skips,
+    spikes,
+    vanishing,
+)
 from probe_grad_probe.options import Options
 from probe_grad_probe.replicas import Replicas
-from probe_grad_probe.spikes import FULL_HISTORY, spikes
+from probe_grad_probe.stalled import dead_gradients, lost_updates, never_updated
 from probe_grad_probe.tables import MANUAL
-from probe_grad_probe.updates import lost_updates, never_updated
-from probe_grad_probe.vanishing import vanishing
 from probe_runner.plugin import Analysis, Finding, Patterns, Run, spans
 
 MAX_OF_A_KIND = 12
@@ -58,7 +61,7 @@ def _check(history: History, options: Options) -> list[Finding]:
 
 
 def _underflowed(history: History, dead: Finding, vanished: list[Finding]) -> bool:
-    """Whether these zeros are only where a vanishing gradient ends up."""
+    """Whether this gradient is zero only because a vanishing gradient underflowed before it."""
     order = history.layers["order"]
     return dead.kind == "zero_gradient" and any(
         each.details["norm"] < NEAR_UNDERFLOW and order[dead.name] < order[each.name]

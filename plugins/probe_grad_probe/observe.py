@@ -9,9 +9,8 @@ import torch
 
 from probe_grad_probe.manual import ManualUpdates
 from probe_grad_probe.options import Options
-from probe_grad_probe.reading import Reading, gradient_of
-from probe_grad_probe.recorder import Recorder
-from probe_grad_probe.roster import Roster
+from probe_grad_probe.parameters import Parameters
+from probe_grad_probe.records import GradientTables, Snapshot, gradient_of
 from probe_runner.observing import Session, Update, unobserved
 
 Optimizer = torch.optim.Optimizer
@@ -19,17 +18,17 @@ Optimizer = torch.optim.Optimizer
 
 @contextlib.contextmanager
 def observe(session: Session, options: Options) -> Iterator[None]:
-    roster = Roster(session, options)
-    recorder = Recorder(session, options, roster)
-    updates = OptimizerUpdates(roster, recorder)
-    manual = ManualUpdates(session, roster, recorder)
+    parameters = Parameters(session, options)
+    output = GradientTables(session, options, parameters)
+    updates = OptimizerUpdates(session, parameters, output)
+    manual = ManualUpdates(session, parameters, output)
     session.subscribe(
-        after_module=roster.module_ran,
+        after_module=parameters.module_ran,
         before_backward=unobserved()(manual.before_backward),
         after_backward=unobserved()(manual.after_backward),
         before_update=unobserved()(updates.before),
         after_update=unobserved()(updates.after),
-        step_end=unobserved()(manual.settle),
+        step_end=unobserved()(manual.write_waiting),
     )
     try:
         yield
@@ -37,60 +36,61 @@ def observe(session: Session, options: Options) -> Iterator[None]:
         manual.remove_hooks()
         with unobserved():
             updates.close()
-            roster.close()
+            parameters.close()
 
 
 class OptimizerUpdates:
-    def __init__(self, roster: Roster, recorder: Recorder) -> None:
-        self._roster = roster
-        self._recorder = recorder
+    def __init__(self, session: Session, parameters: Parameters, output: GradientTables) -> None:
+        self._session = session
+        self._parameters = parameters
+        self._output = output
         self._numbers: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._count = 0
-        self._begun: dict[Optimizer, tuple[Update, list[Reading]]] = {}
+        self._begun: dict[Optimizer, tuple[Update, list[Snapshot]]] = {}
         self._idle: dict[int, tuple[torch.Tensor, str, int, dict[str, Any]]] = {}
 
     def before(self, update: Update) -> None:
         if update.optimizer not in self._numbers:
             self._numbers[update.optimizer] = self._count
             self._count += 1
-        if not all(map(self._roster.knows, update.parameters())):
-            self._roster.model_parameters()
-        readings = []
+        if not all(map(self._parameters.knows, update.parameters())):
+            self._parameters.model_parameters()
+        snapshots = []
         for tensor, name, lr in self._members(update.optimizer):
-            if self._has_name(tensor, name, update) and (entry := self._roster.watched(tensor)):
-                self._roster.hold(entry)
-                reading = Reading(entry, tensor, lr)
-                if self._recorder.read(reading, gradient_of(tensor), update.grad_scale):
-                    readings.append(reading)
-        self._begun[update.optimizer] = (update, readings)
+            if self._has_name(tensor, name, update) and (entry := self._parameters.watched(tensor)):
+                self._parameters.hold(entry)
+                snapshot = Snapshot(self._session, entry, tensor, lr)
+                if self._output.read(snapshot, gradient_of(tensor), update.grad_scale):
+                    snapshots.append(snapshot)
+        self._begun[update.optimizer] = (update, snapshots)
 
     def after(self, update: Update) -> None:
         if update.optimizer in self._begun:
-            _, readings = self._begun.pop(update.optimizer)
-            self._recorder.write(readings, update.step, **self._columns(update))
+            _, snapshots = self._begun.pop(update.optimizer)
+            self._output.write(snapshots, update.step, **self._columns(update))
 
     def close(self) -> None:
         """Write a step that raised, and the tensors that never had a gradient or a model."""
-        for update, readings in list(self._begun.values()):
-            for reading in readings:
-                reading.forget_samples()
+        for update, snapshots in list(self._begun.values()):
+            for snapshot in snapshots:
+                snapshot.forget_samples()
             self.after(update)
         for tensor, name, step, columns in self._idle.values():
-            if not self._roster.knows(tensor):
-                self._roster.name_loose(tensor, name)
-                if entry := self._roster.watched(tensor):
-                    self._recorder.write([Reading(entry, tensor)], step, **columns)
+            if not self._parameters.knows(tensor):
+                self._parameters.name_loose(tensor, name)
+                if entry := self._parameters.watched(tensor):
+                    self._output.write([Snapshot(self._session, entry, tensor)], step, **columns)
 
     def _has_name(self, tensor: torch.Tensor, name: str, update: Update) -> bool:
-        """A tensor without a gradient waits for its name: its model may be called later."""
-        if self._roster.knows(tensor):
+        """A tensor that has no gradient is not named yet, since its model may be called later."""
+        if self._parameters.knows(tensor):
             return True
         if gradient_of(tensor) is None:
             self._idle.setdefault(
                 id(tensor), (tensor, name, update.step, self._columns(update) | {"skipped": False})
             )
             return False
-        self._roster.name_loose(tensor, name)
+        self._parameters.name_loose(tensor, name)
         return True
 
     def _members(self, optimizer: Optimizer) -> Iterator[tuple[torch.Tensor, str, float | None]]:

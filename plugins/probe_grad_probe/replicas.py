@@ -50,7 +50,8 @@ class Replicas:
     def _groups(self, rows: pd.DataFrame) -> pd.DataFrame:
         """A `group` for each rank and name, and whether it is only `guessed` from the weights."""
         start = rows.drop_duplicates(SERIES).set_index(SERIES)
-        # A constant gradient, like the last bias's under a summed loss, is equal by itself.
+        # A constant gradient, like the last bias's under a summed loss, is equal on unrelated
+        # ranks too, so it cannot show which ranks are replicas.
         flowing = rows[~rows["skipped"] & (rows["min"] < rows["max"])]
         start["hash"] = flowing.drop_duplicates(SERIES).set_index(SERIES)["hash"]
         start = start.reset_index()
@@ -61,7 +62,7 @@ class Replicas:
         constant = plain["weight_constant"]
         same_weights &= ~constant | bool(same_weights[~constant].all())
         same_weights &= ~plain["name"].str.contains("expert", case=False)
-        # Where every rank has company in its gradient, there are several groups of replicas.
+        # If each rank shares its gradient with another, equal gradients define the groups.
         by_gradient = same_gradient.groupby(plain["name"]).transform("all")
         by_gradient |= same_gradient & ~same_weights
         groups = plain["hash"].where(by_gradient, plain["weight_hash"].where(same_weights))
@@ -70,7 +71,7 @@ class Replicas:
         return start.loc[start["group"].notna(), [*SERIES, "group", "guessed"]]
 
     def findings(self) -> list[Finding]:
-        """One finding for each step at which more parameters part. The rest are effects."""
+        """One finding for each step at which further parameters begin to differ between ranks."""
         rows = self._rows
         # A gradient that is applied by hand may have been read before it was reduced.
         gradients = rows[~rows["skipped"] & ~rows["partial"] & (rows["optimizer"] != MANUAL)]
