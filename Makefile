@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint test-slurm benchmark
+.PHONY: demo test lint test-gpu test-slurm benchmark
 
 # The demo has a planted fault, so exit code 1 (findings) is its success.
 demo: $(VENV)/.demo
@@ -16,6 +16,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-gpu: $(VENV)/.dev
+	TEST_DEVICE=real $(BIN)/python -m pytest -q tests/gpu
 
 test-slurm: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m slurm

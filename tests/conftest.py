@@ -7,6 +7,9 @@ import pytest
 # Two test workers share two cores, and small tensors gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# test_on_device.py runs this folder in a child process. Naming it on the command line runs it too.
+collect_ignore = ["gpu"]
+
 
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
