@@ -32,11 +32,30 @@ EFFECTS = {
 
 def combine(members: Mapping[str, Analysis]) -> Analysis:
     findings = each_fault_once(in_order([each.findings for each in members.values()]))
+    members = _without_ignored_effects(members, findings)
     notes = [f"{name}: {note}" for name, each in members.items() for note in _notes(each)]
     checked = any(not each.failure for each in members.values())
     summary = "; ".join(f"{name}: {verdict(each)}" for name, each in members.items()) + "."
     failure = None if checked else "No member could check anything. The notes say why."
     return Analysis(findings, sections(members), notes, summary, failure)
+
+
+def _without_ignored_effects(
+    members: Mapping[str, Analysis], findings: list[Finding]
+) -> dict[str, Analysis]:
+    """What was folded into an ignored finding must not count in its own member's verdict."""
+    accepted = {
+        (other["task"], other["message"])
+        for finding in findings
+        if "ignored" in finding.details
+        for other in finding.details.get("also_found", [])
+    }
+    return {
+        name: replace(
+            each, findings=[f for f in each.findings if (name, f.message) not in accepted]
+        )
+        for name, each in members.items()
+    }
 
 
 def _notes(analysis: Analysis) -> list[str]:

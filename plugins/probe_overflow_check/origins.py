@@ -44,7 +44,13 @@ class Origins:
 
     @property
     def full(self) -> bool:
-        return len(self.found) >= self._options.limit
+        return sum(map(self._counts, self._findings.values())) >= self._options.limit
+
+    def _counts(self, finding: Finding) -> bool:
+        if finding.kind == "received":  # Only the rank that sent it knows if its origin is ignored.
+            kinds = [entry.partition("@")[0].strip() for entry in self._session.settings.ignore]
+            return "origin" not in kinds
+        return not self._session.ignores(finding)
 
     def born(self, birth: Birth) -> None:
         if len(self.unsettled) >= _MAX_UNSETTLED:  # In a script with no steps, nothing else does.

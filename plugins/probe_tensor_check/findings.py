@@ -89,7 +89,7 @@ class FaultFinder:
             return
         finding.details["count"] = self._counts[key]
         self._session.report(finding, key)
-        if aborts:
+        if aborts and not self._session.ignores(finding):
             self._stopped = True
             self._session.stop(
                 _with_stack(call, self._message(call, fault, operand, made)), abort=True

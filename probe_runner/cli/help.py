@@ -29,6 +29,7 @@ _MEANINGS = {
     "nproc": "ranks to start with torchrun",
     "output_dir": "root of the versioned folders",
     "fail_on": "lowest severity that exits 1: critical, high, medium, info or never",
+    "ignore": "findings to accept as info, as in 'ignore=[KIND,KIND@FILE:LINE]'",
     "demo": "faulty or healthy: what runs when no script is named",
     "run_id": "nodes that give the same one write into one run",
 }

@@ -15,7 +15,7 @@ from probe_runner.job.environment import without_secrets
 
 MAX_DEPTH = 16
 
-TEXT_KEYS = ("entrypoint", "args", "scope", "include", "exclude", "output_dir", "run_id")
+TEXT_KEYS = ("entrypoint", "args", "scope", "include", "exclude", "ignore", "output_dir", "run_id")
 
 _BOOLEANS = ("true", "false", "yes", "no", "on", "off")
 _NULLS = ("null", "~", "")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from probe_runner.config.ignore import IgnoreEntry
 from probe_runner.config.patterns import Ranges
 from probe_runner.config.schema import one_of
 from probe_runner.errors import UsageError
@@ -42,6 +43,7 @@ class Settings:
     nproc: int = 1
     output_dir: str = "outputs"
     fail_on: str = "high"
+    ignore: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.level = one_of("level", self.level, LEVELS)
@@ -50,6 +52,8 @@ class Settings:
         self.fail_on = one_of("fail_on", self.fail_on, (*SEVERITIES, "never"))
         Ranges("steps", self.steps)
         Ranges("ranks", self.ranks)
+        for entry in self.ignore:
+            IgnoreEntry.parse(entry)
         self._check_numbers()
         self._check_names()
 

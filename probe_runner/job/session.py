@@ -11,6 +11,7 @@ from probe_runner.capture.sites import Site
 from probe_runner.capture.tracker import Tracker
 from probe_runner.config.settings import Settings
 from probe_runner.results.findings import Finding
+from probe_runner.results.ignoring import Ignores
 from probe_runner.store.tables import TableWriter
 from probe_runner.store.writer import ProcessWriter
 
@@ -32,6 +33,8 @@ class Session:
         self._subscriber = subscriber
         self._writer = writer
         self._request_stop = request_stop
+        self._ignores = Ignores(settings.ignore)
+        self._ignored_in_event: int | None = None
 
     def subscribe(self, *, views: bool = True, **handlers: Callable[..., None]) -> None:
         """Take the keywords of `Handlers`. Only the capture that they need is switched on.
@@ -89,6 +92,11 @@ class Session:
     def report(self, finding: Finding, key: Hashable | None = None) -> None:
         """Store a finding for `run.reported`. A later one with the same key replaces it."""
         self._writer.put_finding(object() if key is None else key, finding)
+        self._ignored_in_event = self._tracker.seen if self.ignores(finding) else None
+
+    def ignores(self, finding: Finding) -> bool:
+        """Whether the key `ignore` accepts this finding. Report it all the same."""
+        return self._ignores.entry_for(finding) is not None
 
     def retract(self, key: Hashable) -> None:
         self._writer.put_finding(key, None)
@@ -101,5 +109,7 @@ class Session:
         """End the user's code when this handler returns, on every rank.
 
         In the Python API, the `with` block ends quietly, or with `abort` raises ProbeAbort.
+        It does nothing right after the handler has reported a finding that is ignored.
         """
-        self._request_stop(reason, abort)
+        if self._ignored_in_event != self._tracker.seen:
+            self._request_stop(reason, abort)

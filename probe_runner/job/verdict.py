@@ -11,6 +11,7 @@ from probe_runner.job import coverage
 from probe_runner.job.hooks import Analysis
 from probe_runner.job.planning import Job, stored_job
 from probe_runner.results.findings import by_importance
+from probe_runner.results.ignoring import Ignores
 from probe_runner.store import files, folders
 from probe_runner.store.run import Run
 
@@ -60,8 +61,12 @@ def exit_code(run: Run) -> ExitCode:
 
 
 def analyze(job: Job, run: Run) -> Analysis:
+    ignores = Ignores(job.settings.ignore)
     try:
-        return _combined(job, run) if job.members else _own_analysis(job, run)
+        analysis = _combined(job, run, ignores) if job.members else _own_analysis(job, run)
+        findings = ignores.applied(analysis.findings)
+        notes = [*ignores.unmatched_notes(), *analysis.notes]
+        return replace(analysis, findings=findings, notes=notes)
     except Exception as error:
         if isinstance(error, UsageError) and not job.plugin.task.needs_entrypoint:
             raise
@@ -81,12 +86,13 @@ def _analysis_failure(run: Run, error: Exception) -> str:
     return f"{failure}\n{''.join(traceback.format_exception(error))}"
 
 
-def _combined(job: Job, run: Run) -> Analysis:
+def _combined(job: Job, run: Run, ignores: Ignores) -> Analysis:
     """A member that broke fails the job. One that had nothing to check only gets a note."""
     analyses, failures = {}, {}
     for name, member in run.members.items():
         try:
             analyses[name] = _member_analysis(job.members[name], member, run)
+            analyses[name].findings = ignores.applied(analyses[name].findings)
         except Exception as error:
             analyses[name], failures[name] = Analysis(), _analysis_failure(member, error)
         if failure := coverage.probe_failure(member) or failures.get(name):
@@ -110,6 +116,7 @@ def _member_analysis(job: Job, member: Run, whole: Run) -> Analysis:
 
 def _report(job: Job, run: Run, analysis: Analysis, ending: Ending) -> dict[str, Any]:
     findings = [replace(each, task=each.task or run.task) for each in analysis.findings]
+    findings = Ignores(job.settings.ignore).applied(findings)  # A stand-in skipped `analyze`.
     stopped = any(process.state.status == "stopped" for process in run.all_processes)
     if job.plugin.task.needs_entrypoint:
         status, error = coverage.failure_of(

@@ -60,6 +60,7 @@ def test_common_keys_and_their_defaults():
         "nproc": 1,
         "output_dir": "outputs",
         "fail_on": "high",
+        "ignore": [],
         "demo": "faulty",
     }
 

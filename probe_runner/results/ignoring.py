@@ -1,0 +1,60 @@
+"""Applies the common key `ignore` to findings."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from probe_runner.capture.user_files import is_installed
+from probe_runner.config.ignore import IgnoreEntry
+from probe_runner.config.schema import suggestion
+from probe_runner.results.findings import Finding
+
+
+class Ignores:
+    """Remembers which entries have matched, so that the report can name the others."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._entries = [IgnoreEntry.parse(text) for text in entries]
+        self._matched: set[IgnoreEntry] = set()
+        self._kinds_seen: set[str] = set()
+
+    def entry_for(self, finding: Finding) -> str | None:
+        """The first entry that matches this finding, if any does."""
+        self._kinds_seen.add(finding.kind)
+        matching = [
+            entry
+            for entry in self._entries
+            if entry.kind == finding.kind
+            and any(entry.names_place(*place) for place in _places(finding))
+        ]
+        self._matched.update(matching)
+        return matching[0].text if matching else None
+
+    def applied(self, findings: Iterable[Finding]) -> list[Finding]:
+        """The findings, with a marked copy in place of each that is ignored."""
+        return [self._marked(finding) for finding in findings]
+
+    def _marked(self, finding: Finding) -> Finding:
+        entry = self.entry_for(finding)
+        if entry is None or "ignored" in finding.details:
+            return finding
+        details = {**finding.details, "ignored": entry, "original_severity": finding.severity}
+        message = f"Ignored: {finding.message}"
+        return replace(finding, severity="info", message=message, details=details)
+
+    def unmatched_notes(self) -> list[str]:
+        unmatched = [entry for entry in self._entries if entry not in self._matched]
+        return [f"ignore: {entry.text} matched nothing.{self._hint(entry)}" for entry in unmatched]
+
+    def _hint(self, entry: IgnoreEntry) -> str:
+        if entry.kind in self._kinds_seen:
+            return " The findings of that kind are at other lines."
+        return f" {suggestion(entry.kind, sorted(self._kinds_seen))}" if self._kinds_seen else ""
+
+
+def _places(finding: Finding) -> list[tuple[str | None, int | None]]:
+    """A finding inside an installed package may also be named by the user's line that called it."""
+    places = [(finding.file, finding.line)]
+    if finding.file and is_installed(finding.file):
+        own = (frame for frame in finding.details.get("stack", ()) if not is_installed(frame[0]))
+        places += [(file, line) for file, line, *_ in own][:1]
+    return places
