@@ -1,6 +1,6 @@
 """op_check: prove a new operator before it goes into a model."""
 
-from probe_op_check.options import Options, check_sources
+from probe_op_check.options import Options, check_targets
 from probe_runner.plugin import Analysis, Run, Task, hookimpl
 
 
@@ -11,7 +11,7 @@ def probe_task() -> Task:
         Options,
         summary="Check an operator's values, gradients, sharding and speed against a reference",
         needs_entrypoint=False,
-        check=check_sources,
+        check=check_targets,
     )
 
 

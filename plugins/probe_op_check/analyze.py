@@ -3,15 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from probe_op_check.case import sizes_text
-from probe_op_check.checking import Checked, Tried, check_all
+from probe_op_check.cases.case import sizes_text
+from probe_op_check.cases.generate import MAX_GRID
 from probe_op_check.exports import write_exports
-from probe_op_check.findings import findings_of
-from probe_op_check.generate import MAX_GRID
+from probe_op_check.findings import findings_of, listed, ran, verdict
 from probe_op_check.options import Options
-from probe_op_check.processes import WorkerError, open_pool
+from probe_op_check.pool import WorkerError, open_pool
+from probe_op_check.runner import CaseResult, SuiteResult, check_all
 from probe_op_check.sections import sections
-from probe_op_check.verdicts import listed, ran, verdict
 from probe_runner.plugin import Analysis, Run
 
 
@@ -33,15 +32,15 @@ def analyze(run: Run, options: Options) -> Analysis:
     return analysis
 
 
-def _summary(checked: Checked) -> str:
+def _summary(checked: SuiteResult) -> str:
     count = len(ran(checked.tried))
     failed = sum(each.outcome.failed for each in checked.tried)
     share = f"{failed} of {count}" if failed else count
     return f"{checked.name} {verdict(checked)} ({share} case{'s' * (count != 1)})."
 
 
-def _failures(checked: Checked, options: Options) -> Iterator[str]:
-    """What was asked for and did not happen at all, which must never read as a pass."""
+def _failures(checked: SuiteResult, options: Options) -> Iterator[str]:
+    """The checks that were asked for and never ran. Each makes the job fail."""
     calls = [each for each in checked.unsharded if "rejected" not in each.case.traits]
     filled = [each for each in calls if not each.case.is_empty] or calls
     if filled and not ran(filled) and not checked.causes:
@@ -56,11 +55,11 @@ def _failures(checked: Checked, options: Options) -> Iterator[str]:
         yield f"task.min_speedup is not proven for {checked.name}: {_reason(checked.timed)}."
 
 
-def _reason(skips: list[Tried]) -> str:
+def _reason(skips: list[CaseResult]) -> str:
     return Counter(each.outcome.message for each in skips).most_common(1)[0][0].rstrip(".")
 
 
-def _notes(checked: Checked, options: Options) -> Iterator[str]:
+def _notes(checked: SuiteResult, options: Options) -> Iterator[str]:
     total = len(checked.tried)
     if skips := [each for each in checked.tried if each.outcome.status == "skip"]:
         unchecked = {each.case.dtype for each in skips} - {x.case.dtype for x in ran(checked.tried)}

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pandas as pd
 
-from probe_op_check.case import sizes_text
-from probe_op_check.checking import Checked
+from probe_op_check.cases.case import sizes_text
+from probe_op_check.runner import SuiteResult
 from probe_runner.plugin import Analysis, Finding, Table, write_csv
 
 MAX_FINDINGS = 10
 _OUTCOME = ("status", "kind", "phase", "message")
 
 
-def write_exports(folder: Path, results: list[Checked], analysis: Analysis) -> None:
+def write_exports(folder: Path, results: list[SuiteResult], analysis: Analysis) -> None:
     (folder / "summary.md").write_text(_markdown(analysis), "utf-8", "backslashreplace")
     cases = [
         (x.name, each.label, str(each.case), *(getattr(each.outcome, key) for key in _OUTCOME))

@@ -1,13 +1,17 @@
-"""One finding for each cause of failure, and one for a missed speed gate."""
+"""Puts results into words: a finding for each cause of failure, and a verdict for each suite."""
 
+import shlex
+import sys
+from collections.abc import Iterable
 from typing import Any
 
-from probe_op_check.case import sizes_text
-from probe_op_check.checking import Cause, Checked
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from probe_op_check.cases.case import Case, sizes_text
 from probe_op_check.options import Options
-from probe_op_check.rerun import rerun_command
-from probe_op_check.verdicts import listed, ran, verdict
-from probe_runner.plugin import Finding, site_details
+from probe_op_check.runner import CaseResult, FailureGroup, SuiteResult
+from probe_op_check.targets import Target
+from probe_runner.plugin import Finding, escaped, site_details
 
 _SEVERITIES = {"crash": "critical", "hang": "critical", "half_overflow": "medium"}
 _REMEDIES = {
@@ -21,19 +25,19 @@ _REMEDIES = {
 }
 
 
-def findings_of(checked: Checked, options: Options, seed: int) -> list[Finding]:
+def findings_of(checked: SuiteResult, options: Options, seed: int) -> list[Finding]:
     findings = [_fault(checked, cause, options, seed) for cause in checked.causes]
     return findings + _too_slow(checked, options, seed)
 
 
-def _fault(checked: Checked, cause: Cause, options: Options, seed: int) -> Finding:
+def _fault(checked: SuiteResult, cause: FailureGroup, options: Options, seed: int) -> Finding:
     case, outcome = cause.smallest.case, cause.smallest.outcome
     message = (
         f"{checked.name} {outcome.message.rstrip('.')}. Case: {_case_text(cause.description)}."
     )
     if case.mesh:
         message += f" It {verdict(checked)}." if checked.unsharded else ""
-    # Under DDP it is the timing that fails, and the case alone would pass.
+    # Only the timing runs under DDP, so a command for the case alone would not show the failure.
     is_ddp = options.ddp_ranks and cause.smallest in checked.timed
     details = {
         "case": cause.description,
@@ -51,7 +55,7 @@ def _fault(checked: Checked, cause: Cause, options: Options, seed: int) -> Findi
     return finding
 
 
-def _too_slow(checked: Checked, options: Options, seed: int) -> list[Finding]:
+def _too_slow(checked: SuiteResult, options: Options, seed: int) -> list[Finding]:
     rows = [(each.case, row) for each in checked.timed for row in each.outcome.timings]
     slow = [
         pair for pair in rows if options.min_speedup and pair[1]["speedup"] < options.min_speedup
@@ -76,7 +80,7 @@ def _too_slow(checked: Checked, options: Options, seed: int) -> list[Finding]:
 
 
 def _finding(
-    checked: Checked, kind: str, phase: str, message: str, site: Any, details: dict[str, Any]
+    checked: SuiteResult, kind: str, phase: str, message: str, site: Any, details: dict[str, Any]
 ) -> Finding:
     file, line = site
     return Finding(
@@ -102,7 +106,7 @@ def _case_text(case: dict[str, Any]) -> str:
     return ", ".join(parts + ([f"mesh {case['mesh']}"] if case["mesh"] else []))
 
 
-def _likely_cause(checked: Checked, cause: Cause) -> str:
+def _likely_cause(checked: SuiteResult, cause: FailureGroup) -> str:
     """What the failing cases have in common, and the passing ones lack."""
     cases = [each.case for each in cause.failures]
     peers = ran(checked.sharded if cases[0].mesh else checked.unsharded)
@@ -126,3 +130,90 @@ def _likely_cause(checked: Checked, cause: Cause) -> str:
     if only and cause.smallest.outcome.kind != "not_rejected":
         return f"It fails in this way only {', '.join(only)}."
     return f"It fails in this way on: {listed(each.label for each in cause.failures)}."
+
+
+def verdict(checked: SuiteResult) -> str:
+    """Such as: passes unsharded; forward passes sharded; backward fails under every placement."""
+    while_timed = [cause.smallest for cause in checked.causes if cause.smallest in checked.timed]
+    unsharded = ran([*checked.unsharded, *while_timed])
+    sharded = ran(checked.sharded)
+    clauses = []
+    if unsharded:
+        clauses.append(_unsharded(unsharded, " unsharded" if checked.sharded else ""))
+    if sharded:
+        clauses += _sharded(sharded)
+    return "; ".join(clauses) or "was not checked"
+
+
+def ran(tried: Iterable[CaseResult]) -> list[CaseResult]:
+    return [each for each in tried if each.outcome.status != "skip"]
+
+
+def listed(words: Iterable[str], most: int = 4) -> str:
+    distinct = list(dict.fromkeys(words))
+    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + more
+
+
+def _failing(tried: list[CaseResult], phase: str) -> list[CaseResult]:
+    return [each for each in tried if each.outcome.failed and each.outcome.phase == phase]
+
+
+def _unsharded(tried: list[CaseResult], where: str) -> str:
+    phases = [phase for phase in ("forward", "backward") if _failing(tried, phase)]
+    if not phases:
+        return f"passes{where}"
+    if all(each.outcome.kind == "half_overflow" for each in tried if each.outcome.failed):
+        return f"passes{where}, but for gradients that overflow in float16"
+    return f"fails{where} in {' and '.join(phases)}"
+
+
+def _sharded(tried: list[CaseResult]) -> list[str]:
+    forward, backward = _failing(tried, "forward"), _failing(tried, "backward")
+    if not forward and not backward:
+        return ["passes sharded"]
+    clauses = [f"forward fails {_under(forward, tried)}" if forward else "forward passes sharded"]
+    if backward:
+        reached = [each for each in tried if each.outcome.phase == "backward"]
+        clauses.append(f"backward fails {_under(backward, reached)}")
+    return clauses
+
+
+def _under(failures: list[CaseResult], tried: list[CaseResult]) -> str:
+    labels = [each.label for each in failures]
+    if set(labels) == {each.label for each in tried}:
+        return "under every placement"
+    simplest = min(len(each.case.mesh) for each in failures)
+    evens = {label: label.removeprefix("uneven ") for label in labels}
+    shown = [each.label for each in failures if len(each.case.mesh) == simplest]
+    return f"under {listed(evens[label] if evens[label] in labels else label for label in shown)}"
+
+
+_CHECK_KEYS = ("device", "backward", "tolerance", "timeout")
+_SPEED_KEYS = ("dtypes", "sizes", "min_speedup", "ddp_ranks")
+
+
+def rerun_command(checked: SuiteResult, options: Options, seed: int, case: Case | None) -> str:
+    """A shell command that repeats one case, or the timing if `case` is None, from any folder."""
+    keys: dict[str, Any] = {"suite": checked.suite, "inputs": options.inputs or None}
+    for key in ("candidate", "reference"):
+        if name := getattr(options, key):
+            keys[key] = str(Target.of_function(key, name))
+    defaults = Options()
+    for key in _CHECK_KEYS if case else (*_CHECK_KEYS, *_SPEED_KEYS):
+        if getattr(options, key) != getattr(defaults, key):
+            keys[key] = getattr(options, key)
+    keys["case"] = case and str(case)
+    overrides = [
+        f"task.{key}={_for_hydra(value)}" for key, value in keys.items() if value is not None
+    ]
+    program = [sys.executable, "-m", "probe_runner", "task=op_check"]
+    return shlex.join([*program, *overrides, f"seed={seed}"])
+
+
+def _for_hydra(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_for_hydra, value))}]"
+    if isinstance(value, str):
+        return QuotedString(escaped(value), Quote.double).with_quotes()
+    return str(value).lower()

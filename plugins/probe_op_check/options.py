@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
-from probe_op_check import shapes
-from probe_op_check.case import DTYPES, Case, parse_sizes
-from probe_op_check.sources import BUNDLED, Source
+from probe_op_check.cases import shapes
+from probe_op_check.cases.case import DTYPES, Case, parse_sizes
+from probe_op_check.targets import BUNDLED, Target
 from probe_runner.plugin import Settings, UsageError, one_of
 
 MAX_RANDOM_CASES = 10_000
@@ -87,12 +87,12 @@ class Options:
             raise UsageError("task.min_speedup needs something to beat. Set task.reference.")
 
 
-def check_sources(options: Options, settings: Settings) -> None:
+def check_targets(options: Options, settings: Settings) -> None:
     for key, name in (("candidate", options.candidate), ("reference", options.reference)):
         if name is not None:
-            Source.of_function(f"task.{key}", name)
+            Target.of_function(f"task.{key}", name)
     for name in options.suite:
-        Source.of_suite(name)
+        Target.of_suite(name)
     if settings.nproc != 1:
         raise UsageError(
             "op_check starts its own ranks, so nproc does not apply. "

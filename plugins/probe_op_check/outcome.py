@@ -1,7 +1,13 @@
 """What a worker answers about one case. It travels as JSON."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
+
+from probe_runner.plugin import is_user_file
+
+_WORKER_FOLDER = os.path.join(os.path.dirname(__file__), "worker", "")
 
 
 @dataclass
@@ -35,3 +41,11 @@ class Outcome:
 
 def skipped(reason: str) -> Outcome:
     return Outcome("skip", message=reason)
+
+
+def user_site(innermost_first: Iterable[tuple[str, int]]) -> tuple[str | None, int | None]:
+    """The file and line that an outcome points at. Generated code, such as `<string>`, has none."""
+    for file, line in innermost_first:
+        if is_user_file(file) and not file.startswith(("<", _WORKER_FOLDER)):
+            return file, line
+    return None, None

@@ -3,16 +3,16 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from probe_op_check.case import Case, sizes_text
-from probe_op_check.checking import Checked, Tried
+from probe_op_check.cases.case import Case, sizes_text
+from probe_op_check.findings import verdict
 from probe_op_check.options import Options
-from probe_op_check.verdicts import verdict
+from probe_op_check.runner import CaseResult, SuiteResult
 from probe_runner.plugin import BarChart, Matrix, Section, Table
 
 _PASSES = {"forward": "forward", "backward": "+ backward"}
 
 
-def sections(results: list[Checked], options: Options) -> list[Section]:
+def sections(results: list[SuiteResult], options: Options) -> list[Section]:
     found: list[Section | None] = [verdict_table(results), speed_table(results, options)]
     for checked in results:
         found.append(_matrix(f"Cases of {checked.name}", checked.unsharded))
@@ -21,7 +21,7 @@ def sections(results: list[Checked], options: Options) -> list[Section]:
     return [section for section in found if section is not None]
 
 
-def verdict_table(results: list[Checked]) -> Table:
+def verdict_table(results: list[SuiteResult]) -> Table:
     rows = []
     for checked in results:
         counts = Counter(each.outcome.status for each in checked.tried)
@@ -32,7 +32,7 @@ def verdict_table(results: list[Checked]) -> Table:
     return Table("Verdicts", columns, rows, in_terminal=True)
 
 
-def speed_table(results: list[Checked], options: Options) -> Table | None:
+def speed_table(results: list[SuiteResult], options: Options) -> Table | None:
     # One unit for the whole table, so that a column sorts and reads by its numbers.
     times = [row["candidate"] for x in results for each in x.timed for row in each.outcome.timings]
     unit = "us" if max(times, default=0) < 0.1 else "ms"
@@ -60,7 +60,7 @@ def _against_reference(row: dict[str, Any], unit: str) -> list[str]:
     return [_duration(row["reference"], unit), f"{row['speedup']:.2f}x", quartiles]
 
 
-def _setting(checked: Checked, options: Options) -> str:
+def _setting(checked: SuiteResult, options: Options) -> str:
     ranks = f", under DDP with {options.ddp_ranks} ranks sharing it" if options.ddp_ranks else ""
     return f"{options.dtypes[0]} on {checked.device}{ranks}."
 
@@ -69,7 +69,7 @@ def _duration(seconds: float, unit: str) -> str:
     return f"{seconds * 1e6:.1f} us" if unit == "us" else f"{seconds * 1e3:.2f} ms"
 
 
-def _matrix(title: str, tried: list[Tried]) -> Matrix | None:
+def _matrix(title: str, tried: list[CaseResult]) -> Matrix | None:
     cells = defaultdict(list)
     for each in tried:
         cells[each.label, _column(each.case)].append(each)
@@ -83,7 +83,7 @@ def _column(case: Case) -> str:
     return f"{case.dtype}, mesh {case.traits['mesh']}" if case.mesh else case.dtype
 
 
-def _cell(tried: list[Tried]) -> tuple[str, str]:
+def _cell(tried: list[CaseResult]) -> tuple[str, str]:
     if failures := [each.outcome for each in tried if each.outcome.failed]:
         kind = failures[0].kind.replace("_", " ")
         return "fail", f"{len(failures)} of {len(tried)}: {kind} in {failures[0].phase}"
@@ -92,7 +92,7 @@ def _cell(tried: list[Tried]) -> tuple[str, str]:
     return "skip", "skipped" if tried else ""
 
 
-def _speed_chart(checked: Checked, options: Options) -> BarChart | None:
+def _speed_chart(checked: SuiteResult, options: Options) -> BarChart | None:
     speedups = {
         f"{sizes_text(each.case.sizes)} {_PASSES[row['phase']]}": row["speedup"]
         for each in checked.timed

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from probe_op_check import shapes
-from probe_op_check.case import DTYPES
-from probe_runner.plugin import UsageError, one_of
+from probe_op_check.cases import shapes
+from probe_op_check.cases.case import DTYPES
+from probe_runner.plugin import UsageError, dtype_info, one_of
 
 __all__ = ["OMITTED", "Scalar", "Suite", "Tensor"]
 
@@ -38,7 +38,7 @@ class Tensor:
             raise UsageError(f'The shape {self.shape!r} must be text, such as "B D".')
         shapes.parse(self.shape)
         if self.dtype is not None:
-            name = str(self.dtype).removeprefix("torch.")
+            name = dtype_info(str(self.dtype)).name
             object.__setattr__(self, "dtype", one_of("A Tensor's dtype", name, _TENSOR_DTYPES))
         if self.low is not None and self.high is None:
             raise UsageError(f"Tensor({self.shape!r}) has low but no high. Give both.")

@@ -1,4 +1,4 @@
-"""The rule: the candidate's error is at most a small multiple of the error that is to be expected.
+"""The candidate's error may be at most a small multiple of the error that is to be expected.
 
 That is the reference's own error in the same dtype. It can be zero by luck, so it is never taken
 as less than one rounding of the result, nor than half of what moving the inputs by one float does.
@@ -23,7 +23,7 @@ VANISHING = 1e-3
 Tensors = Mapping[str, Any]
 
 
-class Comparison:
+class AccuracyCheck:
     """One output or gradient against its true value."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Comparison:
             self._eps = max(each.eps for each in limits)
             self.largest = min(each.max for each in limits)
             self.ignore(self.truth.isfinite() & (self.truth.abs() > self.largest))
-            # The order of a sum is the operator's to choose, if it adds in float32 or better.
+            # An operator may add in any order, as long as it does so in float32 or better.
             summing = min(self._eps, torch.finfo(torch.float32).eps) * math.sqrt(inputs.elements)
             rounding = max(self._eps / 2, summing) * self.scale
             self.expected = max(rounding, *(each.tiny for each in limits))
@@ -75,14 +75,17 @@ class Comparison:
         self.expected = max(self.expected, self._eps / 2 * size)
 
     def learn(self, sample: Any, share: float = 1.0) -> None:
-        """Expect a share of the error of a trusted result. Where that overflows, expect nothing."""
+        """Allow a share of a trusted result's error, and ignore the elements where it overflows."""
         if torch.is_tensor(sample) and (sample := _real(sample)).shape == self.truth.shape:
             distance = _distance(sample, self.truth)
             self.ignore(distance.isinf())
             self.expected = max(self.expected, share * self._most(distance))
 
     def learn_noise(self, sample: Any) -> None:
-        """Expect the candidate's own scatter, up to a limit. A wrong formula does not scatter."""
+        """Allow for how much the candidate's result moves when its inputs are nudged.
+
+        Rounding error moves with the inputs, while the error of a wrong formula stays.
+        """
         if torch.is_tensor(sample) and (sample := _real(sample)).shape == self.truth.shape:
             scatter = self._most(_distance(sample, self.actual).nan_to_num(0, 0))
             limit = MAX_CANCELLATION * self._eps * max(self.scale, 1) / self.multiple
@@ -113,7 +116,7 @@ def allowed_multiple(inputs: Inputs, phase: str, has_reference: bool) -> float:
 
 
 def first_wrong(
-    comparisons: Mapping[str, Comparison],
+    comparisons: Mapping[str, AccuracyCheck],
     trusted: Callable[[int], Tensors],
     candidate: Callable[[int], Tensors] | None,
     is_tiny: bool,
@@ -121,7 +124,7 @@ def first_wrong(
     """The first slot whose error no draw of nearby inputs explains. Most cases need no draw.
 
     In a tiny case or a vanishing result, terms may cancel exactly in the reference and only nearly
-    in the candidate. There the candidate's own scatter counts too, and larger cases judge it.
+    in the candidate. There the candidate's own scatter is allowed too. Larger cases stay strict.
     """
     doubtful = {slot: each for slot, each in comparisons.items() if not each.passes}
     for draw in range(1, DRAWS + 1):

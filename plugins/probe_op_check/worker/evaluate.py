@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from probe_op_check.frames import user_site
-from probe_op_check.outcome import Outcome
+from probe_op_check.outcome import Outcome, user_site
 from probe_op_check.worker.inputs import Inputs, laid_out
-from probe_op_check.worker.operators import Operator
+from probe_op_check.worker.load import Operator
+from probe_runner.observing import leaves
 
 PARAMETER = "parameter "
 
@@ -41,7 +41,7 @@ class Placer:
         self.inputs = inputs
 
     def module(self, module: nn.Module) -> nn.Module:
-        """Weights are inputs too: rounded to the case's dtype, and moved in a draw."""
+        """Treat the weights like inputs: round them to the case's dtype, and nudge them."""
         for index, weight in enumerate(module.to(self.inputs.dtype).parameters()):
             if weight.is_floating_point():
                 weight.data = self.inputs.nudge(f"{PARAMETER}{index}", weight.data)
@@ -51,7 +51,8 @@ class Placer:
         return self.inputs.tensor(name)
 
     def argument(self, name: str, leaf: torch.Tensor) -> torch.Tensor:
-        # Never the leaf itself: autograd would refuse a write to it, and hide what the op does.
+        # Pass a copy. Autograd would refuse a write to the leaf, which would hide that the
+        # operator modifies its input.
         return laid_out(leaf, None if self.inputs.wide else self.inputs.case.of(name, "layout"))
 
     def upstream(self, slot: str, output: torch.Tensor) -> torch.Tensor:
@@ -109,14 +110,17 @@ class Invocation:
 
 def flatten(value: Any, slot: str = "output") -> dict[str, Any]:
     """The leaves of nested outputs by slot, with Python numbers as tensors."""
-    if hasattr(value, "__dataclass_fields__") and not isinstance(value, Mapping):
-        value = vars(value)
-    if isinstance(value, Mapping | list | tuple):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return {k: v for key, item in items for k, v in flatten(item, f"{slot}.{key}").items()}
-    if isinstance(value, int | float):
-        value = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-    return {slot: value}
+    found: dict[str, Any] = {}
+    for name, leaf in leaves(value, slot):
+        if isinstance(leaf, torch.Size):  # `leaves` keeps it whole, but its numbers are outputs.
+            found |= flatten(tuple(leaf), name)
+        elif isinstance(leaf, int | float):
+            found[name] = torch.tensor(
+                leaf, dtype=torch.float64 if isinstance(leaf, float) else None
+            )
+        else:
+            found[name] = leaf
+    return found
 
 
 def error_text(error: BaseException | None) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from probe_op_check.calls import arguments_of, shape_of, tensors_of
-from probe_op_check.case import Case
+from probe_op_check.cases.case import Case
+from probe_op_check.cases.generate import arguments_of, shape_of, tensors_of
 from probe_op_check.suite import Scalar, Tensor
-from probe_op_check.worker.loading import Subject
+from probe_op_check.worker.load import Subject
 
 _PLACEMENTS = {"R": "Replicate()", "P": "Partial()"}
 
@@ -92,14 +92,14 @@ class Inputs:
         return torch.randn(tuple(shape), generator=generator, dtype=torch.float64)
 
     def nudge(self, name: str, value: torch.Tensor) -> torch.Tensor:
-        """The value as this draw has it."""
+        """Move elements to a neighbouring float. Draw 0 leaves them as they are."""
         if not self.draw:
             return value
         # Draws come in opposite pairs, so that a tie or a threshold is seen from both sides.
         pair, opposite = divmod(self.draw + 1, 2)
         chance = self.normal(f"{name} {pair}", value.shape).float().to(value.device)
         towards = torch.where((chance > 0) ^ bool(opposite), torch.inf, -torch.inf).to(value)
-        # Every other pair moves only a few, which picks one winner from a tie of many.
+        # Every second pair of draws moves only a few elements, so that one wins a tie of many.
         stays = (value == 0) | value.isinf() | (chance.abs() < (0 if pair % 2 else 1.3))
         return torch.where(stays, value, torch.nextafter(value, towards))
 

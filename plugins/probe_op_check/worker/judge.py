@@ -8,21 +8,21 @@ from typing import Any
 import torch
 
 from probe_op_check.outcome import Outcome, skipped
-from probe_op_check.worker import slopes
-from probe_op_check.worker.accuracy import Comparison, allowed_multiple, first_wrong
+from probe_op_check.worker import finite_differences
+from probe_op_check.worker.accuracy import AccuracyCheck, allowed_multiple, first_wrong
 from probe_op_check.worker.evaluate import PARAMETER, Result, error_text, evaluate, raised
 from probe_op_check.worker.inputs import Inputs
-from probe_op_check.worker.operators import Operator, counterparts
+from probe_op_check.worker.load import Operator, counterparts
 
 _HALVES = ("float16", "bfloat16")
 
 
 @dataclass
-class Trial:
-    """The candidate's result beside what it is judged by.
+class Evidence:
+    """The candidate's result, and the results that it is judged against.
 
-    `own` is the reference in the case's dtype, if there is one. `trusted` and `again` run the
-    reference and the candidate on a draw of nearby inputs.
+    `truth` is the most precise result. `own` is the reference's in the case's dtype, if there is a
+    reference. `trusted` and `again` run the reference and the candidate on nudged inputs.
     """
 
     inputs: Inputs
@@ -46,23 +46,27 @@ def check(inputs: Inputs) -> Outcome:
     return _check_against_reference(inputs)
 
 
-def decide(trial: Trial) -> Outcome:
-    actual = trial.actual
-    if trial.truth.is_random and (trial.inputs.case.mesh or trial.inputs.case.has(".layout")):
+def decide(evidence: Evidence) -> Outcome:
+    actual = evidence.actual
+    if evidence.truth.is_random and (
+        evidence.inputs.case.mesh or evidence.inputs.case.has(".layout")
+    ):
         return skipped("the random numbers that it draws depend on the layout and the placement")
     if actual.error is not None and actual.phase == "forward":
         return raised(actual.error, "forward")
-    fault = _modified(actual, "forward") or _wrong_form(trial) or _wrong_numbers(trial, "forward")
+    fault = (
+        _modified(actual, "forward") or _wrong_form(evidence) or _wrong_numbers(evidence, "forward")
+    )
     if fault:
         return fault
-    if error := trial.truth.error or trial.model.error:
+    if error := evidence.truth.error or evidence.model.error:
         return Outcome(
             gaps=[f"gradients were not checked, as the true one raises {error_text(error)}"]
         )
     if actual.error is not None:
         return raised(actual.error, "backward")
-    fault = _modified(actual, "backward") or _wrong_numbers(trial, "backward")
-    return fault or Outcome(phase=actual.phase, gaps=_gaps(trial))
+    fault = _modified(actual, "backward") or _wrong_numbers(evidence, "backward")
+    return fault or Outcome(phase=actual.phase, gaps=_gaps(evidence))
 
 
 def _check_rejection(inputs: Inputs) -> Outcome:
@@ -92,7 +96,7 @@ def _check_against_reference(inputs: Inputs) -> Outcome:
     def trusted(draw: int) -> Result:
         return evaluate(reference, inputs.nudged(draw), "reference", slots)
 
-    outcome = decide(Trial(inputs, again(0), truth, own, functools.cache(trusted), again))
+    outcome = decide(Evidence(inputs, again(0), truth, own, functools.cache(trusted), again))
     if outcome.kind == "error" and inputs.case.is_empty and _rejects_with_data(reference, inputs):
         return skipped("the reference accepts these arguments only when they are empty")
     return outcome
@@ -120,8 +124,8 @@ def _check_against_itself(inputs: Inputs) -> Outcome:
     actual = again(0)
     if actual.error is not None and inputs.case.dtype in _HALVES:
         return skipped(f"in half precision the candidate raises {error_text(actual.error)}")
-    outcome = decide(Trial(inputs, actual, truth, None, functools.cache(trusted), again))
-    return outcome if outcome.failed else slopes.check(inputs) or outcome
+    outcome = decide(Evidence(inputs, actual, truth, None, functools.cache(trusted), again))
+    return outcome if outcome.failed else finite_differences.check(inputs) or outcome
 
 
 def _is_unimplemented(error: BaseException) -> bool:
@@ -153,8 +157,8 @@ def _modified(actual: Result, phase: str) -> Outcome | None:
     )
 
 
-def _wrong_form(trial: Trial) -> Outcome | None:
-    actual, model = trial.actual.outputs, trial.model.outputs
+def _wrong_form(evidence: Evidence) -> Outcome | None:
+    actual, model = evidence.actual.outputs, evidence.model.outputs
     if set(actual) != set(model):
         return _mismatch("wrong_shape", "the outputs", ", ".join(actual), ", ".join(model))
     for slot, wanted in model.items():
@@ -171,7 +175,7 @@ def _wrong_form(trial: Trial) -> Outcome | None:
             return _mismatch(
                 "wrong_shape", f"{slot} of shape", list(output.shape), list(wanted.shape)
             )
-        if trial.own and output.dtype != wanted.dtype:
+        if evidence.own and output.dtype != wanted.dtype:
             return _mismatch("wrong_dtype", f"{slot} of dtype", output.dtype, wanted.dtype)
     return None
 
@@ -183,30 +187,30 @@ def _mismatch(kind: str, what: str, actual: object, wanted: object) -> Outcome:
     )
 
 
-def _wrong_numbers(trial: Trial, phase: str) -> Outcome | None:
+def _wrong_numbers(evidence: Evidence, phase: str) -> Outcome | None:
     def numbers(result: Result) -> dict[str, Any]:
         return result.outputs if phase == "forward" else result.gradients or {}
 
-    actual, again = numbers(trial.actual), trial.again
-    multiple = allowed_multiple(trial.inputs, phase, has_reference=trial.own is not None)
+    actual, again = numbers(evidence.actual), evidence.again
+    multiple = allowed_multiple(evidence.inputs, phase, has_reference=evidence.own is not None)
     comparisons = {
-        slot: Comparison(actual[slot], truth, trial.inputs, multiple)
-        for slot, truth in numbers(trial.truth).items()
+        slot: AccuracyCheck(actual[slot], truth, evidence.inputs, multiple)
+        for slot, truth in numbers(evidence.truth).items()
         if torch.is_tensor(truth) and slot in actual
     }
     for slot, comparison in comparisons.items():
-        comparison.learn(numbers(trial.own).get(slot) if trial.own else None)
-        _ignore_undefined(trial, comparison, phase)
+        comparison.learn(numbers(evidence.own).get(slot) if evidence.own else None)
+        _ignore_undefined(evidence, comparison, phase)
         if phase == "backward":
             # Backward often works from the rounded output, as a saturated softmax's does.
-            comparison.expect_rounding_of(min(_largest_output(trial.truth), 1))
+            comparison.expect_rounding_of(min(_largest_output(evidence.truth), 1))
     wrong = first_wrong(
         comparisons,
-        lambda draw: numbers(trial.trusted(draw)),
+        lambda draw: numbers(evidence.trusted(draw)),
         (lambda draw: numbers(again(draw))) if again else None,
-        trial.inputs.is_tiny,
+        evidence.inputs.is_tiny,
     )
-    return None if wrong is None else _wrong_number(trial, phase, wrong, comparisons[wrong])
+    return None if wrong is None else _wrong_number(evidence, phase, wrong, comparisons[wrong])
 
 
 def _largest_output(result: Result) -> float:
@@ -214,28 +218,28 @@ def _largest_output(result: Result) -> float:
     return max((output.max().item() for output in outputs if output.numel()), default=0)
 
 
-def _ignore_undefined(trial: Trial, comparison: Comparison, phase: str) -> None:
+def _ignore_undefined(evidence: Evidence, comparison: AccuracyCheck, phase: str) -> None:
     not_finite = ~comparison.actual.isfinite()
     if phase == "backward":
         comparison.ignore(~comparison.truth.isfinite())
-        if not_finite.any() and _left_domain(trial):
+        if not_finite.any() and _left_domain(evidence):
             comparison.ignore(not_finite)
     if (
-        trial.own is None or phase == "backward"
+        evidence.own is None or phase == "backward"
     ) and comparison.scale * comparison.scale > comparison.largest:
         comparison.ignore(not_finite)  # One product on the way to such a value would overflow.
 
 
-def _left_domain(trial: Trial) -> bool:
+def _left_domain(evidence: Evidence) -> bool:
     """Whether forward rightly gave NaN, or overflowed. Its gradient then means nothing."""
     return any(
-        (output.isnan() | (output.isinf() & trial.truth.outputs[slot].isfinite())).any()
-        for slot, output in trial.actual.outputs.items()
+        (output.isnan() | (output.isinf() & evidence.truth.outputs[slot].isfinite())).any()
+        for slot, output in evidence.actual.outputs.items()
         if torch.is_tensor(output)
     )
 
 
-def _wrong_number(trial: Trial, phase: str, slot: str, comparison: Comparison) -> Outcome:
+def _wrong_number(evidence: Evidence, phase: str, slot: str, comparison: AccuracyCheck) -> Outcome:
     worst = comparison.worst()
     kind = "wrong_value" if phase == "forward" else "wrong_gradient"
     what = f"wrong values in {slot}" if phase == "forward" else f"a wrong gradient for {slot}"
@@ -245,28 +249,30 @@ def _wrong_number(trial: Trial, phase: str, slot: str, comparison: Comparison) -
     )
     if phase == "backward":
         kind = "half_overflow" if comparison.is_overflow else kind
-        detached = [x for x in trial.model.differentiable if x not in trial.actual.differentiable]
-        if slot in trial.actual.unreached:
+        detached = [
+            x for x in evidence.model.differentiable if x not in evidence.actual.differentiable
+        ]
+        if slot in evidence.actual.unreached:
             message = f"gives no gradient for {slot}"
         message += f", as {', '.join(detached)} is detached from autograd" if detached else ""
     return Outcome("fail", kind, phase, message, slot, details={"slot": slot, **worst})
 
 
-def _gaps(trial: Trial) -> list[str]:
-    outputs = [x for x in trial.truth.outputs.values() if torch.is_tensor(x)]
+def _gaps(evidence: Evidence) -> list[str]:
+    outputs = [x for x in evidence.truth.outputs.values() if torch.is_tensor(x)]
     gaps: list[str] = []
-    if trial.inputs.case.is_empty:
+    if evidence.inputs.case.is_empty:
         return gaps
-    if len(outputs) < sum(x is not None for x in trial.truth.outputs.values()):
+    if len(outputs) < sum(x is not None for x in evidence.truth.outputs.values()):
         gaps.append("outputs that are neither tensors nor numbers were not compared")
     if any(x.numel() and x.isnan().all() for x in outputs):
         gaps.append("the true output is all NaN, which proves little (a suite can set a range)")
     if (
-        trial.inputs.differentiable
-        and not trial.model.differentiable
-        and not trial.inputs.case.is_empty
+        evidence.inputs.differentiable
+        and not evidence.model.differentiable
+        and not evidence.inputs.case.is_empty
     ):
         gaps.append("gradients were not checked, as no output is differentiable")
-    if set(trial.truth.gradients or ()) - set(trial.actual.gradients or ()):
+    if set(evidence.truth.gradients or ()) - set(evidence.actual.gradients or ()):
         gaps.append("the parameters' gradients were not checked, as the modules' shapes differ")
     return gaps

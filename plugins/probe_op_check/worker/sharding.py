@@ -21,7 +21,7 @@ from torch.distributed.tensor import (
 from probe_op_check.outcome import Outcome, skipped
 from probe_op_check.worker.evaluate import Placer, Result, error_text, evaluate
 from probe_op_check.worker.inputs import Inputs, placement_codes
-from probe_op_check.worker.judge import Trial, decide
+from probe_op_check.worker.judge import Evidence, decide
 
 _NO_RULE = re.compile(
     "does not have a sharding strategy|Sharding propagation failed|mixed torch.Tensor and DTensor"
@@ -41,7 +41,7 @@ def check(inputs: Inputs) -> Outcome:
         return skipped(f"unsharded, the candidate {reason}")
     slots = truth.differentiable if truth.error is None else []
     actual = evaluate(candidate, inputs, "candidate", slots, Sharder)
-    outcome = decide(Trial(inputs, actual, truth, truth, unsharded))
+    outcome = decide(Evidence(inputs, actual, truth, truth, unsharded))
     if outcome.kind == "error" and _NO_RULE.search(str(actual.error)):
         message = f"has no sharding rule, and {outcome.message}"
         return replace(outcome, kind="missing_sharding_rule", message=message)

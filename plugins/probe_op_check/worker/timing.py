@@ -16,7 +16,7 @@ from torch import nn
 from probe_op_check.outcome import Outcome, skipped
 from probe_op_check.worker.evaluate import Invocation, Placer, error_text, flatten, raised
 from probe_op_check.worker.inputs import Inputs, describe
-from probe_op_check.worker.operators import Operator
+from probe_op_check.worker.load import Operator
 
 WARM_UP_CALLS = 3
 MIN_ROUNDS, MAX_ROUNDS = 5, 21

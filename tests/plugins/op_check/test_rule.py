@@ -7,16 +7,15 @@ import pytest
 import torch
 from torch import nn
 
-from probe_op_check import generate
-from probe_op_check.case import Case
+from probe_op_check.cases import generate
+from probe_op_check.cases.case import Case
 from probe_op_check.options import Options
 from probe_op_check.suite import Suite, Tensor
 from probe_op_check.suites.skip_layer_norm import skip_layer_norm
 from probe_op_check.suites.where import where
 from probe_op_check.worker import judge
 from probe_op_check.worker.inputs import Inputs, describe
-from probe_op_check.worker.loading import Subject, load
-from probe_op_check.worker.operators import operators_of
+from probe_op_check.worker.load import Subject, load_subjects, operators_of
 from probe_runner.plugin import UsageError
 from support import CASES, ROOT
 
@@ -132,7 +131,7 @@ def test_a_suite_takes_an_autograd_function_itself():
 
 def test_a_misspelt_suite_is_told_the_bundled_ones():
     with pytest.raises(UsageError, match="bundled suites are cumprod"):
-        load(Options(suite=["cumprd"]), 0, lambda *_: None)
+        load_subjects(Options(suite=["cumprd"]), 0, lambda *_: None)
 
 
 class Affine(nn.Module):

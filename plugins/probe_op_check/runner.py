@@ -5,10 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from probe_op_check.case import Case
+from probe_op_check.cases.case import Case
 from probe_op_check.options import Options
 from probe_op_check.outcome import Outcome, skipped
-from probe_op_check.processes import Lost, Pool
+from probe_op_check.pool import Pool, WorkerLost
 
 # Once one case has hung for the whole timeout, the others get less, so that the job ends.
 SHORT_TIMEOUT = 2.0
@@ -19,24 +19,24 @@ SLOW_CALL_SECONDS = 0.1
 
 
 @dataclass
-class Tried:
+class CaseResult:
     label: str
     case: Case
     outcome: Outcome
 
 
 @dataclass
-class Cause:
+class FailureGroup:
     """Failures that look alike, and the smallest case that fails in their way."""
 
-    failures: list[Tried]
-    smallest: Tried
+    failures: list[CaseResult]
+    smallest: CaseResult
     description: dict[str, Any]
 
 
 @dataclass
-class Checked:
-    """A suite as its worker describes it, and what came of it."""
+class SuiteResult:
+    """A suite's description, which a worker gives, and the results of its cases."""
 
     name: str
     suite: str | None
@@ -44,20 +44,20 @@ class Checked:
     site: tuple[str | None, int | None]
     device: str
     grid_size: int
-    tried: list[Tried] = field(default_factory=list)
-    timed: list[Tried] = field(default_factory=list)
-    causes: list[Cause] = field(default_factory=list)
+    tried: list[CaseResult] = field(default_factory=list)
+    timed: list[CaseResult] = field(default_factory=list)
+    causes: list[FailureGroup] = field(default_factory=list)
 
     @property
-    def unsharded(self) -> list[Tried]:
+    def unsharded(self) -> list[CaseResult]:
         return [each for each in self.tried if not each.case.mesh]
 
     @property
-    def sharded(self) -> list[Tried]:
+    def sharded(self) -> list[CaseResult]:
         return [each for each in self.tried if each.case.mesh]
 
 
-def check_all(pool: Pool, options: Options) -> list[Checked]:
+def check_all(pool: Pool, options: Options) -> list[SuiteResult]:
     plans = pool.ask(0, options.timeout + 60, do="plan")[0]
     return [_Checker(pool, options, index, plan).run() for index, plan in enumerate(plans)]
 
@@ -69,11 +69,11 @@ class _Checker:
         self._index = index
         self._cases: dict[str, str] = plan.pop("cases")
         self._timed: list[str] = plan.pop("timed")
-        self._checked = Checked(**plan)
+        self._checked = SuiteResult(**plan)
         self._hung: set[str] = set()
         self._outcomes: dict[str, Outcome] = {}
 
-    def run(self) -> Checked:
+    def run(self) -> SuiteResult:
         checked = self._checked
         checked.tried = [self._try(label, Case.parse(x)) for x, label in self._cases.items()]
         for rank, failures in enumerate(self._groups()):
@@ -84,13 +84,13 @@ class _Checker:
         self._time()
         return checked
 
-    def _try(self, label: str, case: Case) -> Tried:
+    def _try(self, label: str, case: Case) -> CaseResult:
         if label in self._hung:
-            return Tried(label, case, skipped("a case of the same kind hung"))
+            return CaseResult(label, case, skipped("a case of the same kind hung"))
         outcome = self._check(case)
         if outcome.kind == "hang":
             self._hung.add(label)
-        return Tried(label, case, outcome)
+        return CaseResult(label, case, outcome)
 
     def _check(self, case: Case) -> Outcome:
         if str(case) not in self._outcomes:
@@ -105,7 +105,7 @@ class _Checker:
             answers = self._pool.ask(
                 ranks, timeout, do=request, subject=self._index, case=str(case)
             )
-        except Lost as lost:
+        except WorkerLost as lost:
             return _outcome_of(lost)
         outcomes = {rank: Outcome(**answer) for rank, answer in enumerate(answers) if answer}
         rank = max(outcomes, key=lambda each: outcomes[each].failed)
@@ -115,8 +115,8 @@ class _Checker:
             self._pool.dismiss(ranks)
         return replace(outcomes[rank], rank=rank if disagree or None in answers else None)
 
-    def _groups(self) -> list[list[Tried]]:
-        """By cause: those that need the fewest ranks first, and then forward before backward."""
+    def _groups(self) -> list[list[CaseResult]]:
+        """Group the failures by cause. Fewer ranks come first, and forward before backward."""
         failures = [each for each in self._checked.tried if each.outcome.failed]
         wrong = {x.outcome.signature for x in failures if x.outcome.kind == "wrong_gradient"}
         groups = defaultdict(list)
@@ -130,18 +130,18 @@ class _Checker:
             groups.values(), key=lambda x: (x[0].case.ranks, x[0].outcome.phase != "forward")
         )
 
-    def _shrink(self, failure: Tried) -> Tried:
+    def _shrink(self, failure: CaseResult) -> CaseResult:
         deadline = time.monotonic() + SHRINK_SECONDS
         simpler = failure.case.simpler()
         while time.monotonic() < deadline and (case := next(simpler, None)):
             outcome = self._check(case)
             if outcome.failed and outcome.cause == failure.outcome.cause:
-                failure, simpler = Tried(failure.label, case, outcome), case.simpler()
+                failure, simpler = CaseResult(failure.label, case, outcome), case.simpler()
         return failure
 
-    def _cause(self, failures: list[Tried], smallest: Tried) -> Cause:
+    def _cause(self, failures: list[CaseResult], smallest: CaseResult) -> FailureGroup:
         request = {"do": "describe", "subject": self._index, "case": str(smallest.case)}
-        return Cause(
+        return FailureGroup(
             failures, smallest, self._pool.ask(0, self._options.timeout + 60, **request)[0]
         )
 
@@ -155,15 +155,15 @@ class _Checker:
             outcome = (
                 skipped(reason) if reason else self._ask("time", case, self._options.ddp_ranks)
             )
-            timed = Tried("timed sizes", case, outcome)
+            timed = CaseResult("timed sizes", case, outcome)
             checked.timed.append(timed)
-            if outcome.failed and not checked.causes:  # Otherwise it is most likely their effect.
+            if outcome.failed and not checked.causes:  # An earlier cause would explain it.
                 checked.causes.append(self._cause([timed], timed))
             if not self._options.sizes and _is_slow(outcome):
                 reason = "a smaller size was already slow (task.sizes times any size)"
 
 
-def _outcome_of(lost: Lost) -> Outcome:
+def _outcome_of(lost: WorkerLost) -> Outcome:
     if lost.role != "candidate":
         return Outcome("skip", lost.kind, message=f"the process {lost.ending} in the {lost.role}")
     verb = "crashes" if lost.kind == "crash" else "hangs"

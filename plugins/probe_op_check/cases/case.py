@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from probe_op_check.shapes import LEADING, MAX_ELEMENTS
+from probe_op_check.cases.shapes import LEADING, MAX_ELEMENTS
 from probe_runner.plugin import UsageError
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
@@ -65,7 +65,7 @@ class Case:
 
     @property
     def weight(self) -> tuple[int, ...]:
-        """Orders cases from the easiest to debug. A needless 0 would suggest a wrong cause."""
+        """Orders cases from the easiest to debug. A 0 would look like the cause, so it is last."""
         volume = math.prod(size or 1 for size in self.sizes.values())
         return self.ranks, list(self.sizes.values()).count(0), volume, len(self.traits)
 
@@ -85,7 +85,7 @@ class Case:
         return replace(self, sizes={**self.sizes, **sizes})
 
     def simpler(self) -> Iterator["Case"]:
-        """The cases one step simpler than this. A size never becomes 0, which is a cause apart."""
+        """The cases one step simpler than this. No size becomes 0: that could fail another way."""
         for key in self.traits:
             if key not in ("mesh", "rejected"):
                 yield replace(self, traits={k: v for k, v in self.traits.items() if k != key})

@@ -9,7 +9,7 @@ BUNDLED = ("cumprod", "where", "skip_layer_norm")
 
 
 @dataclass(frozen=True)
-class Source:
+class Target:
     """A file's absolute path or a module's name, and a dotted name in it, which may be empty."""
 
     key: str
@@ -24,7 +24,7 @@ class Source:
         return self.place.endswith(".py")
 
     @classmethod
-    def of_function(cls, key: str, text: str) -> "Source":
+    def of_function(cls, key: str, text: str) -> "Target":
         separator = ":" if ":" in text or text.endswith(".py") else "."
         place, _, attribute = text.rpartition(separator)
         if not place or not _is_dotted_name(attribute):
@@ -34,7 +34,7 @@ class Source:
         return cls(key, _checked_place(key, place), attribute)
 
     @classmethod
-    def of_suite(cls, text: str) -> "Source":
+    def of_suite(cls, text: str) -> "Target":
         whole = ":" not in text or text.endswith(".py")
         place, attribute = (text, "") if whole else text.rsplit(":", 1)
         return cls("task.suite", _checked_place("task.suite", place), attribute)

@@ -1,9 +1,10 @@
-"""The parent's side of the worker processes: starts them, asks them, and outlives them."""
+"""The parent's side of the workers: starts them, sends requests, and reports crashes and hangs."""
 
 import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -17,12 +18,12 @@ from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
 
-from probe_op_check.frames import dumped_frames, user_site
 from probe_op_check.options import Options
+from probe_op_check.outcome import user_site
 from probe_runner.plugin import UsageError
 
 LOG = "workers.log"
-# Importing an operator may compile it.
+# This is long because importing an operator may compile it.
 LOAD_SECONDS = 600.0
 # How long ranks may go on after one has given up. They are most likely waiting for it.
 GRACE_SECONDS = 2.0
@@ -33,7 +34,7 @@ class WorkerError(RuntimeError):
 
 
 @dataclass
-class Lost(Exception):
+class WorkerLost(Exception):
     """A worker crashed, or hung while it ran `role`'s code."""
 
     kind: str
@@ -63,7 +64,7 @@ class Pool:
         self.slowest_call = 0.0
 
     def ask(self, ranks: int, timeout: float, **request: Any) -> list[Any]:
-        """The answers by rank, or Lost. The timeout starts again at each call of an operator."""
+        """The answers by rank, or WorkerLost. The timeout restarts at each call of an operator."""
         if ranks not in self._teams:
             self._start(ranks)
         return self._exchange(ranks, request, timeout)
@@ -83,7 +84,7 @@ class Pool:
         slowest_call = self.slowest_call
         try:
             self._exchange(ranks, {"do": "load"}, LOAD_SECONDS)
-        except Lost as lost:
+        except WorkerLost as lost:
             where = lost.site[0] or "the operator"
             raise UsageError(f"Cannot import {where}: the process {lost.ending}.") from None
         self.slowest_call = slowest_call
@@ -107,7 +108,7 @@ class Pool:
     def _exchange(self, ranks: int, request: dict[str, Any], timeout: float) -> list[Any]:
         team = self._teams[ranks]
         for each in team:
-            with contextlib.suppress(OSError):  # A dead worker shows when it is read.
+            with contextlib.suppress(OSError):  # A dead worker is noticed when its answer is read.
                 each.connection.send_bytes(json.dumps(request).encode())
         answers: dict[int, Any] = {}
         while waiting := [worker for worker in team if worker.pid not in answers]:
@@ -133,7 +134,7 @@ class Pool:
             message = json.loads(worker.connection.recv_bytes())
         except (EOFError, OSError):
             ending = _ending(self.dismiss(ranks)[worker.pid])
-            raise Lost("crash", ending, *worker.at, _last_site(worker)) from None
+            raise WorkerLost("crash", ending, *worker.at, _last_site(worker)) from None
         if "refused" in message:
             raise UsageError(message["refused"])
         if "broken" in message:
@@ -143,11 +144,13 @@ class Pool:
             return {}
         return {worker.pid: message["answer"]}
 
-    def _hung(self, ranks: int, worker: _Worker, timeout: float) -> Lost:
+    def _hung(self, ranks: int, worker: _Worker, timeout: float) -> WorkerLost:
         os.kill(worker.pid, signal.SIGUSR1)  # It writes its stack, even from inside a kernel.
         wait([worker.connection], 0.3)
         self.dismiss(ranks)
-        return Lost("hang", f"gave no answer for {timeout:.3g} s", *worker.at, _last_site(worker))
+        return WorkerLost(
+            "hang", f"gave no answer for {timeout:.3g} s", *worker.at, _last_site(worker)
+        )
 
 
 @contextlib.contextmanager
@@ -157,7 +160,7 @@ def open_pool(options: Options, seed: int, folder: Path) -> Iterator[Pool]:
     with tempfile.TemporaryDirectory(prefix="op_check") as scratch:
         with theirs, open(folder / LOG, "ab") as log:
             server = subprocess.Popen(
-                [sys.executable, "-um", "probe_op_check.worker.server", str(theirs.fileno()), mode],
+                [sys.executable, "-um", "probe_op_check.worker.serve", str(theirs.fileno()), mode],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -186,4 +189,16 @@ def _ending(code: int) -> str:
 
 def _last_site(worker: _Worker) -> tuple[str | None, int | None]:
     dump = worker.stack_file.read_text(errors="replace") if worker.stack_file.exists() else ""
-    return user_site(dumped_frames(dump))
+    return user_site(_dumped_frames(dump))
+
+
+def _dumped_frames(dump: str) -> list[tuple[str, int]]:
+    """Read what `faulthandler` wrote, in which characters outside ASCII are escaped."""
+    frames = re.findall(r'File "(.*)", line (\d+)', dump)
+    return [(_unescaped(file), int(line)) for file, line in frames]
+
+
+def _unescaped(text: str) -> str:
+    # Not the unicode_escape codec: a backslash in the name is written as it is.
+    escape = r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})"
+    return re.sub(escape, lambda match: chr(int(match[1][1:], 16)), text)

@@ -1,0 +1,1 @@
+"""Describes and generates cases. Nothing here imports torch."""
