@@ -8,12 +8,14 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from probe_compare import coverage, sections, table
-from probe_compare.comparison import Comparison
-from probe_compare.msprobe import Dump
+from probe_compare import sections
+from probe_compare.inputs.msprobe import Dump
+from probe_compare.inputs.records import Recording
+from probe_compare.inputs.stored_run import StoredRun, run_facts
 from probe_compare.options import Options, locate
-from probe_compare.records import Recording, StoredRun, run_facts
-from probe_compare.verdict import in_order
+from probe_compare.tensors import coverage, table
+from probe_compare.tensors.comparison import RunComparison
+from probe_compare.tensors.findings import in_order
 from probe_runner.plugin import Analysis, Run, spans, write_csv
 
 
@@ -23,7 +25,7 @@ def analyze(run: Run, options: Options) -> Analysis:
         locate("candidate", options.candidate),
     )
     if isinstance(baseline, Run) and isinstance(candidate, Run) and baseline.task == "grad_probe":
-        from probe_compare.gradients import compare_gradients
+        from probe_compare.gradients.findings import compare_gradients
 
         analysis = compare_gradients(baseline, candidate, run, options)
         facts = run_facts(baseline), run_facts(candidate)
@@ -46,7 +48,7 @@ def _compare_tensors(
     baseline: Recording, candidate: Recording, run: Run, options: Options
 ) -> Analysis:
     with _progress_bar() as advance, _no_cycle_collection():
-        comparison = Comparison(baseline, candidate, options, advance)
+        comparison = RunComparison(baseline, candidate, options, advance)
         coverage.refuse_unlike_sides(comparison)
         write_csv(run.path / table.FILE, table.frames(comparison.pieces()))
     coverage.refuse_nothing_in_common(comparison)
@@ -54,7 +56,7 @@ def _compare_tensors(
     first = next((finding for finding in findings if finding.reaches("high")), None)
     return Analysis(
         findings + coverage.findings(comparison, parted=first is not None),
-        list(sections.sections(comparison.tally, first)),
+        list(sections.sections(comparison.totals, first)),
         coverage.notes(comparison, first),
         _summary(comparison),
     )
@@ -80,13 +82,15 @@ def _no_cycle_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _summary(comparison: Comparison) -> str:
-    tally = comparison.tally
+def _summary(comparison: RunComparison) -> str:
+    totals = comparison.totals
     counts = [
-        f"{count:,} {name}" for name, count in zip(table.GRADES, tally.grades, strict=True) if count
+        f"{count:,} {name}"
+        for name, count in zip(table.GRADES, totals.grades, strict=True)
+        if count
     ]
     ranks = f" of rank {spans(comparison.ranks)}" if comparison.ranks != [0] else ""
     basis = " on statistics alone" if comparison.statistics_only else ""
     return (
-        f"Compared the tensors of step {spans(tally.by_step)}{ranks}{basis}: {', '.join(counts)}."
+        f"Compared the tensors of step {spans(totals.by_step)}{ranks}{basis}: {', '.join(counts)}."
     )

@@ -4,36 +4,36 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from probe_compare import table
-from probe_compare.tally import MAX_LONE, Profile, Tally
+from probe_compare.tensors import table
+from probe_compare.tensors.totals import MAX_LONE, Profile, Totals
 from probe_runner.plugin import Finding, LineChart, Section, Table
 
 # These differ between any two runs, and change no number.
 _INCIDENTAL = ("started", "output_dir", "fail_on", "stack_depth", "variables.SLURM_JOB_ID")
 
 
-def sections(tally: Tally, first: Finding | None) -> Iterator[Section]:
-    profile = next(iter(tally.profiles.values()))
+def sections(totals: Totals, first: Finding | None) -> Iterator[Section]:
+    profile = next(iter(totals.profiles.values()))
     if first is not None:
         # An update's effect shows in the step after it.
         of_rank = (
-            each for each in tally.profiles.values() if each.rank == first.rank and each.mark
+            each for each in totals.profiles.values() if each.rank == first.rank and each.mark
         )
         profile = next(of_rank, profile)
     yield _along_the_model(profile)
-    if len(tally.by_step) > 1:
-        yield _by_step(tally)
+    if len(totals.by_step) > 1:
+        yield _by_step(totals)
     counts = [
-        [name, int(count)] for name, count in zip(table.GRADES, tally.grades, strict=True) if count
+        [name, int(count)] for name, count in zip(table.GRADES, totals.grades, strict=True) if count
     ]
     yield Table(
         "Tensors by grade", ["grade", "tensors"], counts, f"Every tensor is in {table.FILE}."
     )
     yield _closer_look(profile)
-    if tally.lone:
-        yield _without_partner(tally)
-    if tally.dtypes:
-        rows = [[*dtypes, count] for dtypes, count in tally.dtypes.most_common()]
+    if totals.lone:
+        yield _without_partner(totals)
+    if totals.dtypes:
+        rows = [[*dtypes, count] for dtypes, count in totals.dtypes.most_common()]
         yield Table("Changes of dtype", ["baseline", "candidate", "tensors"], rows)
 
 
@@ -73,11 +73,11 @@ def _along_the_model(profile: Profile) -> LineChart:
     )
 
 
-def _by_step(tally: Tally) -> LineChart:
-    steps = sorted(tally.by_step)
+def _by_step(totals: Totals) -> LineChart:
+    steps = sorted(totals.by_step)
     series = {
         f"{name} of the forward outputs": (steps, [round(errors[step], 20) for step in steps])
-        for name, errors in (("median", tally.by_step), ("largest", tally.largest_by_step))
+        for name, errors in (("median", totals.by_step), ("largest", totals.largest_by_step))
     }
     return LineChart("Error by step", series, "step", "relative error", log_y=True)
 
@@ -88,10 +88,10 @@ def _closer_look(profile: Profile) -> Table:
     return Table(title, columns, profile.rows, f"Rank {profile.rank}, step {profile.step}.")
 
 
-def _without_partner(tally: Tally) -> Table:
+def _without_partner(totals: Totals) -> Table:
     rows = [
         [side, phase, module, name, f"{os.path.basename(file)}:{line}" if file else None, count]
-        for (side, phase, module, _, (file, line)), (name, count) in tally.lone.items()
+        for (side, phase, module, _, (file, line)), (name, count) in totals.lone.items()
     ]
     cut = f" Only the first {MAX_LONE} places are listed." if len(rows) == MAX_LONE else ""
     columns = ["only in", "phase", "module", "first record", "called at", "calls"]

@@ -5,7 +5,20 @@ import torch.nn.functional as F
 from torch import nn
 
 
+def setting(words, key):
+    """The value of a word like `key=value`."""
+    return next((word.partition("=")[2] for word in words if word.startswith(f"{key}=")), None)
+
+
+def rename_classes(model, words):
+    """With the word `class=Name`, every module's class gets that name."""
+    if name := setting(words, "class"):
+        for module in model.modules():
+            module.__class__ = type(name, (type(module),), {})
+
+
 def train(model, batch, loss_of, words, optimizer=torch.optim.AdamW, steps=3, lr=1e-3):
+    rename_classes(model, words)
     if "pure" in words:
         model.bfloat16()
     if "frozen" in words:
@@ -293,3 +306,83 @@ def by_hand(words):
         with torch.no_grad():
             weight.sub_(weight.grad, alpha=2.0 if "lr" in words else 1.0)
         weight.grad = None
+
+
+class Projection(nn.Linear):
+    def __init__(self, words):
+        super().__init__(32, 32)
+        self.second = nn.Parameter(torch.eye(32)) if "two_matrices" in words else None
+        self.gain = 1.3 if "wrong" in words else 1.0
+
+    def forward(self, x):
+        x = x if self.second is None else x @ self.second
+        return super().forward(x) * self.gain
+
+
+class SelfAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.MultiheadAttention(32, 2, batch_first=True)
+
+    def forward(self, x):
+        return self.inner(x, x, x, need_weights=False)[0]
+
+
+class RawAttention(nn.Module):
+    """Attention with weights of its own, and no child module."""
+
+    def __init__(self):
+        super().__init__()
+        self.q, self.k = (nn.Parameter(torch.randn(32, 32) / 6) for _ in range(2))
+
+    def forward(self, x):
+        return ((x @ self.q) @ (x @ self.k).mT / 6).softmax(-1) @ x
+
+
+class PackedAttention(nn.Module):
+    def forward(self, packed):
+        return F.scaled_dot_product_attention(*packed.chunk(3, -1))
+
+
+class Loss(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, x):
+        if isinstance(self.loss, nn.MSELoss):
+            return self.loss(x.float(), torch.ones(x.shape))
+        return self.loss(x.flatten(0, 1), torch.arange(96) % 32)
+
+
+def one_layer(words):
+    """`layer=` names the layer. Its inputs have the size `scale=`, and the mean `shift=`."""
+    layers = {
+        "projection": lambda: Projection(words),
+        "softmax": lambda: nn.Softmax(-1),
+        "log_softmax": lambda: nn.LogSoftmax(-1),
+        "sigmoid": nn.Sigmoid,
+        "tanh": nn.Tanh,
+        "layer_norm": lambda: nn.LayerNorm(32),
+        "batch_norm": lambda: nn.BatchNorm1d(12, affine=False),
+        "attention": SelfAttention,
+        "raw_attention": RawAttention,
+        "parent_attention": lambda: Attention(words),
+        "packed_attention": lambda: nn.Sequential(nn.Linear(32, 96), PackedAttention()),
+        "cross_entropy": lambda: Loss(nn.CrossEntropyLoss(reduction="none")),
+        "mse": lambda: Loss(nn.MSELoss()),
+    }
+    seeded(words)
+    model = nn.Sequential(nn.Linear(32, 32), layers[setting(words, "layer")]())
+    with torch.no_grad():
+        model[0].weight *= float(setting(words, "scale") or 1)
+        model[0].bias += float(setting(words, "shift") or 0)
+
+    def batch(data):
+        return torch.randn(8, 12, 32, generator=data), None
+
+    def loss_of(output, _):
+        weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(2))
+        return (output.float() * weights).sum()
+
+    train(model, batch, loss_of, words, steps=1)

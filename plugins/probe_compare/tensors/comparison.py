@@ -4,23 +4,24 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from probe_compare import align, table
-from probe_compare.measure import allow_tf32, measure, undo_loss_scale
+from probe_compare.inputs.records import Columns, Recording, Step, with_calls
+from probe_compare.inputs.saved_tensors import SavedTensors
 from probe_compare.options import Options
-from probe_compare.records import Columns, Recording, Step, with_calls
-from probe_compare.saved import SavedTensors
-from probe_compare.tally import Tally
-from probe_compare.verdict import Found, Judge
+from probe_compare.tensors import align, table
+from probe_compare.tensors.findings import PlacedFinding, RankJudge
+from probe_compare.tensors.measure import measure, undo_loss_scale
+from probe_compare.tensors.tolerance import allow_tf32
+from probe_compare.tensors.totals import Totals
 
 
 @dataclass
-class Comparison:
+class RunComparison:
     baseline: Recording
     candidate: Recording
     options: Options
     on_progress: Callable[[float], None]
-    tally: Tally = field(default_factory=Tally)
-    found: list[Found] = field(default_factory=list)
+    totals: Totals = field(default_factory=Totals)
+    found: list[PlacedFinding] = field(default_factory=list)
     lone_steps: dict[str, dict[int, list[int]]] = field(
         default_factory=lambda: defaultdict(lambda: defaultdict(list))
     )
@@ -39,7 +40,7 @@ class Comparison:
     def pieces(self) -> Iterator[Columns]:
         """Do the work, and yield the full table in pieces."""
         for rank in self.ranks:
-            judge = Judge(rank, self.options, self.saved)
+            judge = RankJudge(rank, self.options, self.saved)
             for a, b in self._common_steps(rank):
                 yield from self._compare_step(rank, a, b, judge)
 
@@ -69,7 +70,7 @@ class Comparison:
         within_rank = min((step + 1) / max(self.candidate.step_count, 1), 1)
         self.on_progress((self.ranks.index(rank) + within_rank) / len(self.ranks))
 
-    def _compare_step(self, rank: int, a: Step, b: Step, judge: Judge) -> Iterator[Columns]:
+    def _compare_step(self, rank: int, a: Step, b: Step, judge: RankJudge) -> Iterator[Columns]:
         if not a.calls and not b.calls:
             return
         alignment = align.align(a, b, self._scopes(a, b))
@@ -79,10 +80,10 @@ class Comparison:
             allow_tf32(measures, precision)
         parted_before = judge.parted
         found = [] if judge.parted else judge.step(measures)
-        causes = [each.line for each in found if each.finding.reaches("high")]
+        causes = [each.row for each in found if each.finding.reaches("high")]
         grades = table.grade(measures, self.options, causes, parted_before or _blurred(found))
         self.found += found
-        self.tally.add(rank, measures, grades, causes)
+        self.totals.add(rank, measures, grades, causes)
         yield from table.pieces(rank, measures, grades)
 
     def _scopes(self, a: Step, b: Step) -> align.Token:
@@ -96,5 +97,5 @@ def _number(columns: Columns) -> int:
     return int(columns["step"][0])
 
 
-def _blurred(found: list[Found]) -> bool:
+def _blurred(found: list[PlacedFinding]) -> bool:
     return any(each.finding.kind == "random" for each in found)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from probe_compare import table
-from probe_compare.measure import SHAPE, TINY, UNRELATED, Measures
-from probe_compare.table import GRADES, Grades
+from probe_compare.tensors import table
+from probe_compare.tensors.measure import SHAPE, TINY, UNRELATED, Measures
+from probe_compare.tensors.table import GRADES, Grades
 
 MAX_LONE = 2000
 MAX_ROWS = 300
@@ -28,7 +28,7 @@ class Profile:
 
 
 @dataclass
-class Tally:
+class Totals:
     grades: np.ndarray = field(default_factory=lambda: np.zeros(len(GRADES), np.int64))
     comparable: int = 0
     bases: Counter[str] = field(default_factory=Counter)
@@ -91,28 +91,27 @@ def _profile(rank: int, measures: Measures, grades: Grades, causes: list[int]) -
     shown &= alignment.either("phase") != "optimizer"
     shown[: alignment.model_start] = False
     shown[causes] = True
-    lines = np.flatnonzero(shown)
-    # One point for each stay in a module: op by op, constants and masks make a zigzag of it.
-    places = alignment.per_line(lambda match: hash((match.call.module, match.call.phase)), np.int64)
+    rows = np.flatnonzero(shown)
+    # Consecutive rows of one module share a point. With a point for each op, the constants and
+    # masks among them would make the chart zigzag.
+    places = alignment.per_row(lambda match: hash((match.call.module, match.call.phase)), np.int64)
     by_op = alignment.model_start == 0 and not alignment.parent_modules
-    starts = np.flatnonzero(
-        by_op | np.isin(lines, causes) | (np.diff(places[lines], prepend=0) != 0)
-    )
-    errors = np.nan_to_num(measures.error[lines], nan=UNRELATED)
+    starts = np.flatnonzero(by_op | np.isin(rows, causes) | (np.diff(places[rows], prepend=0) != 0))
+    errors = np.nan_to_num(measures.error[rows], nan=UNRELATED)
     errors = (
-        np.maximum.reduceat(np.where(errors > TINY, errors, 0), starts) if lines.size else errors
+        np.maximum.reduceat(np.where(errors > TINY, errors, 0), starts) if rows.size else errors
     )
-    phases, series, peaks = alignment.either("phase")[lines[starts]], {}, {}
+    phases, series, peaks = alignment.either("phase")[rows[starts]], {}, {}
     for phase in ("forward", "backward", "optimizer"):
         if (positions := np.flatnonzero(phases == phase)).size:
             series[phase] = _thinned(positions, errors[positions])
             if errors[peak := positions[errors[positions].argmax()]]:
-                call = alignment.match_of(lines[starts[peak]]).call
+                call = alignment.match_of(rows[starts[peak]]).call
                 peaks[phase] = call.module or call.name
     mark = None
     if causes:
         call = alignment.match_of(causes[0]).call
-        position = float(np.searchsorted(lines[starts], causes[0]))
+        position = float(np.searchsorted(rows[starts], causes[0]))
         mark = position, f"first divergence: {call.module or call.name}"
     return Profile(rank, alignment.b.number, series, mark, _rows(measures, grades, causes), peaks)
 
@@ -123,18 +122,18 @@ def _thinned(x: np.ndarray, y: np.ndarray) -> tuple[list[float], list[float]]:
 
 
 def _rows(measures: Measures, grades: Grades, causes: list[int]) -> list[list[Any]]:
-    """The lines from just before the first cause, or else those with the largest errors."""
+    """The rows from just before the first cause, or else those with the largest errors."""
     alignment = measures.alignment
-    lines = np.flatnonzero(grades.grade <= table.DIVERGED)
+    rows = np.flatnonzero(grades.grade <= table.DIVERGED)
     if causes:
-        lines = lines[max(np.searchsorted(lines, causes[0]) - 10, 0) :][:MAX_ROWS]
+        rows = rows[max(np.searchsorted(rows, causes[0]) - 10, 0) :][:MAX_ROWS]
     else:
-        lines = lines[np.argsort(-measures.error[lines], kind="stable")[:MAX_ROWS]]
+        rows = rows[np.argsort(-measures.error[rows], kind="stable")[:MAX_ROWS]]
     return [
         [
-            alignment.match_of(line).call.name, alignment.match_of(line).call.module,
-            alignment.either_at(line, "slot"), GRADES[grades.grade[line]], grades.origin[line],
-            round(float(measures.error[line]), 20), measures.basis[line],
+            alignment.match_of(row).call.name, alignment.match_of(row).call.module,
+            alignment.either_at(row, "slot"), GRADES[grades.grade[row]], grades.origin[row],
+            round(float(measures.error[row]), 20), measures.basis[row],
         ]
-        for line in lines.tolist()
+        for row in rows.tolist()
     ]  # fmt: skip

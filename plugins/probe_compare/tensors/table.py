@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from probe_compare.align import Alignment
-from probe_compare.measure import TINY, Measures
+from probe_compare.inputs.records import Columns, mapped
 from probe_compare.options import Options
-from probe_compare.records import Columns
-from probe_compare.rounding import floors
+from probe_compare.tensors.align import Alignment
+from probe_compare.tensors.measure import TINY, Measures
+from probe_compare.tensors.tolerance import floors
 
 FILE = "comparison.csv"
 ROWS_AT_ONCE = 50_000
@@ -24,7 +24,7 @@ IDENTICAL, ROUNDING, DIVERGED, ONLY_BASELINE, ONLY_CANDIDATE, NOT_COMPARED = ran
 
 @dataclass
 class Grades:
-    """For each line: an index into GRADES, where its error came from, and rounding's share."""
+    """For each row: an index into GRADES, where its error came from, and rounding's limit."""
 
     grade: np.ndarray
     origin: np.ndarray
@@ -43,7 +43,7 @@ def grade(measures: Measures, options: Options, causes: list[int], parted: bool)
     origin[beyond] = "no cause found"
     origin[diverged] = "inherited"
     origin[causes], diverged[causes] = "introduced", True
-    lone = [alignment.rows_b < 0, alignment.rows_a < 0, np.isnan(measures.error)]
+    lone = [alignment.index_b < 0, alignment.index_a < 0, np.isnan(measures.error)]
     grades = np.select(
         [*lone, measures.identical, diverged],
         [ONLY_BASELINE, ONLY_CANDIDATE, NOT_COMPARED, IDENTICAL, DIVERGED],
@@ -53,7 +53,7 @@ def grade(measures: Measures, options: Options, causes: list[int], parted: bool)
 
 
 def pieces(rank: int, measures: Measures, grades: Grades) -> Iterator[Columns]:
-    modules = measures.alignment.per_line(lambda match: match.call.module)
+    modules = measures.alignment.per_row(lambda match: match.call.module)
     for start in range(0, len(modules), ROWS_AT_ONCE):
         part = slice(start, start + ROWS_AT_ONCE)
         yield _piece(rank, modules[part], measures, grades, part)
@@ -63,15 +63,15 @@ def _piece(
     rank: int, modules: np.ndarray, measures: Measures, grades: Grades, part: slice
 ) -> Columns:
     whole = measures.alignment
-    lines = Alignment(whole.a, whole.b, [], whole.rows_a[part], whole.rows_b[part])
+    rows = Alignment(whole.a, whole.b, [], whole.index_a[part], whole.index_b[part])
     error = measures.error[part]
     columns = {
         "rank": np.full(len(modules), rank),
-        "step": lines.either("step"),
-        "phase": lines.either("phase"),
+        "step": rows.either("step"),
+        "phase": rows.either("phase"),
         "module": modules,
-        "name": lines.either("name"),
-        "slot": lines.either("slot"),
+        "name": rows.either("name"),
+        "slot": rows.either("slot"),
         "grade": np.array(GRADES, object)[grades.grade[part]],
         "origin": grades.origin[part],
         "error": np.where(error <= TINY, 0, error).astype(np.float32),
@@ -79,18 +79,22 @@ def _piece(
         "basis": measures.basis[part],
         "cosine": measures.cosine[part],
         "largest_error": measures.largest_error[part],
-        "baseline_name": lines.both("name")[0],
+        "baseline_name": rows.both("name")[0],
     }
     for key in ("dtype", "shape", "norm"):
-        columns[f"baseline_{key}"], columns[f"candidate_{key}"] = lines.both(key)
-    columns["baseline_norm"][lines.rows_a < 0] = columns["candidate_norm"][lines.rows_b < 0] = (
+        columns[f"baseline_{key}"], columns[f"candidate_{key}"] = rows.both(key)
+    for key in ("baseline_shape", "candidate_shape"):
+        columns[key] = mapped(
+            lambda shape: None if shape is None else str(list(shape)), columns[key]
+        )
+    columns["baseline_norm"][rows.index_a < 0] = columns["candidate_norm"][rows.index_b < 0] = (
         np.nan
     )
-    return columns | {"file": lines.either("file"), "line": lines.either("line")}
+    return columns | {"file": rows.either("file"), "line": rows.either("line")}
 
 
 def frames(steps: Iterable[Columns]) -> Iterator[pd.DataFrame]:
-    """Join small steps, for a DataFrame costs more to make than a small step does to compare."""
+    """Join small steps, because making a DataFrame takes longer than comparing one of them."""
     waiting, rows = [], 0
     for piece in steps:
         waiting.append(piece)

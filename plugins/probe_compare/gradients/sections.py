@@ -4,7 +4,7 @@ import pandas as pd
 
 from probe_runner.plugin import Finding, Heatmap, LineChart, Run, Section, Table, write_csv
 
-MAX_RANK_LINES = 6
+MAX_RANK_SERIES = 6
 
 _CSV = [
     "rank", "step", "repeat", "name", "agreement", "error", "limit", "verdict",
@@ -24,15 +24,18 @@ def build(pairs: pd.DataFrame, first: Finding | None) -> list[Section]:
     if pairs["agreement"].notna().any():
         sections += [
             LineChart(
-                "Direction agreement by step", _agreement_lines(pairs), "step",
+                "Direction agreement by step", _agreement_series(pairs), "step",
                 "share of values with the same direction", mark=mark,
             ),
             _heatmap(pairs, 1 - pairs["agreement"], "Directions that differ", "share of values"),
         ]  # fmt: skip
     if (overall["max_error"] > 0).any():
-        lines = {"largest": _line(overall["max_error"]), "median": _line(overall["median_error"])}
+        series = {
+            "largest": _series(overall["max_error"]),
+            "median": _series(overall["median_error"]),
+        }
         sections += [
-            LineChart("Gradient error by step", lines, "step", "relative error", True, mark),
+            LineChart("Gradient error by step", series, "step", "relative error", True, mark),
             _heatmap(pairs, pairs["error"], "Gradient error", "relative error", log=True),
         ]
     return [*sections, _table(pairs)]
@@ -53,18 +56,18 @@ def _by_step(pairs: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _agreement_lines(pairs: pd.DataFrame) -> dict[str, tuple[list[float], list[float]]]:
-    lines = {
-        "overall": _line(_by_step(pairs)["agreement"]),
-        "worst parameter": _line(pairs.groupby("step")["agreement"].min()),
+def _agreement_series(pairs: pd.DataFrame) -> dict[str, tuple[list[float], list[float]]]:
+    series = {
+        "overall": _series(_by_step(pairs)["agreement"]),
+        "worst parameter": _series(pairs.groupby("step")["agreement"].min()),
     }
-    if 1 < pairs["rank"].nunique() <= MAX_RANK_LINES:
+    if 1 < pairs["rank"].nunique() <= MAX_RANK_SERIES:
         for rank, rows in pairs.groupby("rank"):
-            lines[f"rank {rank}"] = _line(_by_step(rows)["agreement"])
-    return lines
+            series[f"rank {rank}"] = _series(_by_step(rows)["agreement"])
+    return series
 
 
-def _line(values: pd.Series) -> tuple[list[float], list[float]]:
+def _series(values: pd.Series) -> tuple[list[float], list[float]]:
     return values.dropna().index.tolist(), values.dropna().tolist()
 
 

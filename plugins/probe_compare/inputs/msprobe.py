@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from probe_compare import ops
+from probe_compare.inputs.records import COUNTS, FLAGS, STATISTICS, TEXTS, Columns, joined
 from probe_compare.options import msprobe_files
-from probe_compare.records import COUNTS, FLAGS, STATISTICS, TEXTS, Columns, joined
-from probe_runner.plugin import UsageError
+from probe_runner.plugin import UsageError, dtype_info, op_info, parse_record, parse_slot
 
 Row = dict[str, Any]
 
@@ -29,11 +28,12 @@ _ROLES = {
     "input_args": "input", "input": "input", "input_kwargs": "input",
     "parameters": "parameter", "output": "output",
 }  # fmt: skip
+# The API calls whose arguments after the first are weights.
 _HAS_WEIGHTS = re.compile(r"linear|embedding|conv.*|.*norm")
 
 
 class Dump:
-    """With `against_ours`, what msprobe records in another sense than we do is left out."""
+    """`against_ours` leaves out the tensors that mean something else in a tensor_check run."""
 
     statistics_only = True
 
@@ -119,7 +119,7 @@ class _StepReader:
         return rows
 
     def _call(self, name: str, parts: re.Match[str]) -> Row:
-        forward = "forward".join(name.rsplit("backward", 1)) if parts["way"] == "backward" else name
+        forward = parse_record(name).forward
         is_module = parts.re is _MODULE
         parent = self.parents.get(forward)
         owner = _MODULE.fullmatch(str(parent[0] if isinstance(parent, list) else parent))
@@ -141,7 +141,11 @@ class _StepReader:
                 yield from _tensors("parameter_grad", {parameter: values[0]})
 
     def _parameter_gradients(self) -> dict[str, Row]:
-        """By module. msprobe gives a parameter's whole gradient, and we each call's share."""
+        """The gradients of each module's parameters.
+
+        msprobe records a parameter's whole gradient, and tensor_check each call's share of it. So
+        against a tensor_check run, a parameter that several calls use is left out.
+        """
         found = {}
         users = Counter(
             _identity(tensor)
@@ -169,7 +173,7 @@ def _tensors(slot: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Row]]
 
 
 def _identity(tensor: Row) -> str:
-    """Stands in for a hash, to follow a tensor from call to call within one dump."""
+    """A dump has no hashes, so a tensor's statistics identify it from call to call."""
     keys = ("dtype", "Max", "Min", "Mean", "Norm")
     return repr([math.prod(tensor["shape"]), *(tensor.get(key) for key in keys)])
 
@@ -181,8 +185,8 @@ def _tensor(slot: str, tensor: Row) -> Row:
     has_nan = any(given[key] is not None and math.isnan(values[key]) for key in ("min", "max"))
     return {
         "slot": slot,
-        "dtype": str(tensor["dtype"]).removeprefix("torch.").lower(),
-        "shape": str([int(size) for size in tensor["shape"]]),
+        "dtype": dtype_info(str(tensor["dtype"]).lower()).name,
+        "shape": tuple(int(size) for size in tensor["shape"]),
         "numel": numel,
         "hash": _identity(tensor),
         "num_nan": has_nan,
@@ -194,15 +198,19 @@ def _tensor(slot: str, tensor: Row) -> Row:
 
 def _mark_parameters(rows: list[Row]) -> None:
     """Old versions list no parameters, and none marks them among an API call's inputs."""
-    listed = {row["hash"] for row in rows if row["slot"].startswith("parameter.")}
-    made = {row["hash"] for row in rows if ops.is_output(row["slot"]) and row["phase"] == "forward"}
+    listed = {row["hash"] for row in rows if parse_slot(row["slot"]).role == "parameter"}
+    forwards = (row for row in rows if row["phase"] == "forward")
+    made = {row["hash"] for row in forwards if parse_slot(row["slot"]).is_result}
     for row in rows:
-        is_weight = row["slot"] != "input.0" and _HAS_WEIGHTS.fullmatch(row["op"])
+        takes_weights = row["kind"] == "api" and _HAS_WEIGHTS.fullmatch(row["op"])
+        is_weight = takes_weights and row["slot"] != "input.0"
         is_leaf = row["trained"] and row["phase"] == "forward" and row["hash"] not in made
-        row["parameter"] = row["slot"].startswith("parameter.") or bool(
+        row["parameter"] = parse_slot(row["slot"]).role == "parameter" or bool(
             is_leaf and (row["hash"] in listed or is_weight)
         )
-        row["uninitialized"] = "empty" in row["op"]
+        row["uninitialized"] = (
+            op_info(row["op"], parse_record(row["name"]).family).role == "allocate"
+        )
 
 
 def _sites(stacks: Row) -> dict[str, tuple[str | None, int]]:
@@ -223,5 +231,6 @@ def _columns(rows: list[Row], step: int) -> Columns:
         for keys, dtype, blank in kinds
         for key in keys
     }
+    columns["shape"] = np.fromiter((row["shape"] for row in rows), object)
     columns["step"][:] = step
     return columns

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probe_compare import gradient_sections
-from probe_compare.gradient_pairs import SIDES, add_agreement, measure, read_side, same
+from probe_compare.gradients import sections as gradient_sections
+from probe_compare.gradients.pairs import SIDES, add_agreement, measure, read_side, same
 from probe_compare.options import Options
 from probe_runner.plugin import Analysis, Finding, Run, site_details, spans
 
-# Training feeds on its own rounding errors. A fault is a leap beyond what they have grown to.
+# Rounding errors grow from step to step. An error this many times all earlier ones is a fault.
 LEAP = 10.0
 MIN_LATE_ERROR = 0.01
-# A fault spreads to other gradients, through clipping if nothing else, but fades on the way.
+# A fault reaches other gradients too, such as through clipping, but is smaller there. So the
+# origin's error is at least this share of the largest.
 NEAR_LARGEST = 0.3
 MAX_LISTED = 50
 
@@ -109,7 +110,7 @@ def _limits(pairs: pd.DataFrame, options: Options) -> tuple[Any, Any]:
     if options.exact or options.tolerance is not None:
         return (0.0, 0.0) if options.exact else (options.tolerance, options.tolerance)
     earlier = pairs["step"].map(pairs.groupby("step")["error"].max().fillna(0).cummax().shift())
-    # Runs that were identical so far, or still are in part, round alike: a small error counts.
+    # Runs that have had identical gradients round in the same way, so their limit is lower.
     in_part = (pairs["identical"] & (pairs["norm_baseline"] > 0)).groupby(pairs["step"])
     alike = (earlier == 0) | (earlier.isna() & in_part.transform("any"))
     floor = pairs["rounding"].mask(alike, pairs["rounding"] / LEAP)
@@ -118,7 +119,7 @@ def _limits(pairs: pd.DataFrame, options: Options) -> tuple[Any, Any]:
 
 
 def _first_parting(pairs: pd.DataFrame, candidate: Run) -> list[Finding]:
-    """Whatever comes after it differs too, so there is one finding."""
+    """Only the first step that parts gets a finding, since every later one differs too."""
     for verdict in ("parted", "drifted"):
         rows = pairs[pairs["verdict"] == verdict]
         if len(rows):
@@ -129,7 +130,7 @@ def _first_parting(pairs: pd.DataFrame, candidate: Run) -> list[Finding]:
 
 
 def _origin(rows: pd.DataFrame, now: pd.DataFrame) -> pd.Series:
-    """Backward runs from the loss, so of the large errors the origin is the nearest to it."""
+    """Of the gradients with large errors, the nearest to the loss: backward starts there."""
     changed = ~same(now, "weight_hash")
     if changed.mean() <= 0.5 and changed[rows.index].any():
         rows = rows[changed[rows.index]]

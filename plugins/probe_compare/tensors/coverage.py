@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from probe_compare import table
-from probe_compare.comparison import Comparison
+from probe_compare.tensors import table
+from probe_compare.tensors.comparison import RunComparison
 from probe_runner.plugin import Finding, Run, UsageError, spans
 
 SIDES = ("baseline", "candidate")
@@ -16,7 +16,7 @@ _KINDS = {"module": "modules (L0)", "api": "API calls (L1)", "kernel": "kernels 
 _NOTHING = "The two runs have nothing in common:"
 
 
-def refuse_unlike_sides(comparison: Comparison) -> None:
+def refuse_unlike_sides(comparison: RunComparison) -> None:
     sides = comparison.baseline, comparison.candidate
     for name, side in zip(SIDES, sides, strict=True):
         if not side.ranks:
@@ -34,9 +34,9 @@ def refuse_unlike_sides(comparison: Comparison) -> None:
         )
 
 
-def refuse_nothing_in_common(comparison: Comparison) -> None:
-    tally = comparison.tally
-    if not tally.by_step:
+def refuse_nothing_in_common(comparison: RunComparison) -> None:
+    totals = comparison.totals
+    if not totals.by_step:
         a, b = (spans(_lone_steps(comparison, side)) or "none" for side in SIDES)
         raise UsageError(
             f"{_NOTHING} the baseline has step {a}, and the candidate step {b}. "
@@ -48,23 +48,23 @@ def refuse_nothing_in_common(comparison: Comparison) -> None:
             f"{_NOTHING} no module path is in both (the baseline has {min(paths_a)}, the candidate "
             f"{min(paths_b)}). If they are one model, map its paths with 'task.rename={{old:new}}'."
         )
-    if not tally.comparable:
+    if not totals.comparable:
         raise UsageError(
             f"{_NOTHING} no tensor has a partner of its size. "
             "Record one model twice, with the same filters."
         )
 
 
-def findings(comparison: Comparison, parted: bool) -> list[Finding]:
+def findings(comparison: RunComparison, parted: bool) -> list[Finding]:
     found = [] if parted else [*_unpaired_modules(comparison), *_drift(comparison)]
-    if dtypes := comparison.tally.dtypes:
+    if dtypes := comparison.totals.dtypes:
         changes = ", ".join(f"{a} to {b} ({count:,})" for (a, b), count in dtypes.most_common(3))
         message = f"Tensors changed dtype: {changes}. Tolerances follow the lower precision."
         found.append(Finding("info", "dtype", message))
     return found
 
 
-def notes(comparison: Comparison, first: Finding | None) -> list[str]:
+def notes(comparison: RunComparison, first: Finding | None) -> list[str]:
     return [
         *_basis_notes(comparison),
         *_unmatched_notes(comparison),
@@ -73,7 +73,7 @@ def notes(comparison: Comparison, first: Finding | None) -> list[str]:
 
 
 def of_run(side: str, run: Run | Path) -> list[str]:
-    """What a recording itself left out is left out of the comparison too."""
+    """Repeat a recording's own notes, since the comparison cannot see what it left out."""
     if not isinstance(run, Run):
         return []
     unfinished = run.status in ("failed", "interrupted")
@@ -81,16 +81,16 @@ def of_run(side: str, run: Run | Path) -> list[str]:
     return ended * unfinished + [f"The {side}: {note}" for note in run.notes]
 
 
-def _paths(comparison: Comparison) -> tuple[set[str], set[str]]:
-    a, b = ({path for path in paths if path} for paths in comparison.tally.modules)
+def _paths(comparison: RunComparison) -> tuple[set[str], set[str]]:
+    a, b = ({path for path in paths if path} for paths in comparison.totals.modules)
     return a, b
 
 
-def _lone_steps(comparison: Comparison, side: str) -> list[int]:
+def _lone_steps(comparison: RunComparison, side: str) -> list[int]:
     return [step for steps in comparison.lone_steps[side].values() for step in steps]
 
 
-def _unpaired_modules(comparison: Comparison) -> Iterator[Finding]:
+def _unpaired_modules(comparison: RunComparison) -> Iterator[Finding]:
     a, b = _paths(comparison)
     if a - b and b - a and 2 * len(a & b) < min(len(a), len(b)):
         message = (
@@ -101,8 +101,8 @@ def _unpaired_modules(comparison: Comparison) -> Iterator[Finding]:
         yield Finding("medium", "unpaired", message, details={"remedy": remedy})
 
 
-def _drift(comparison: Comparison) -> Iterator[Finding]:
-    by_step = comparison.tally.by_step
+def _drift(comparison: RunComparison) -> Iterator[Finding]:
+    by_step = comparison.totals.by_step
     if (step := _first_blurred_step(comparison)) is not None:
         message = (
             f"From step {step} on, a typical activation differs by {by_step[step]:.2g} or more, "
@@ -111,12 +111,12 @@ def _drift(comparison: Comparison) -> Iterator[Finding]:
         yield Finding("info", "drift", message, step=step)
 
 
-def _first_blurred_step(comparison: Comparison) -> int | None:
-    by_step = comparison.tally.by_step
+def _first_blurred_step(comparison: RunComparison) -> int | None:
+    by_step = comparison.totals.by_step
     return min((step for step, error in by_step.items() if error > BLURRED), default=None)
 
 
-def _basis_notes(comparison: Comparison) -> Iterator[str]:
+def _basis_notes(comparison: RunComparison) -> Iterator[str]:
     if comparison.statistics_only:
         yield (
             "This comparison rests on statistics alone (min, max, mean, norm), as an msprobe dump "
@@ -128,8 +128,8 @@ def _basis_notes(comparison: Comparison) -> Iterator[str]:
         yield f"The levels differ, so only {_KINDS[min(comparison.kinds)]} were compared."
 
 
-def _unmatched_notes(comparison: Comparison) -> Iterator[str]:
-    tally = comparison.tally
+def _unmatched_notes(comparison: RunComparison) -> Iterator[str]:
+    totals = comparison.totals
     for index, (name, side) in enumerate(
         zip(SIDES, (comparison.baseline, comparison.candidate), strict=True)
     ):
@@ -139,25 +139,25 @@ def _unmatched_notes(comparison: Comparison) -> Iterator[str]:
             ranks = set(comparison.lone_steps[name])
             where = "" if ranks == set(comparison.ranks) else f" on rank {spans(ranks)}"
             yield f"Only the {name} has step {spans(steps)}{where}, which was not compared."
-        for phase in sorted(tally.phases[index] - tally.phases[1 - index]):
+        for phase in sorted(totals.phases[index] - totals.phases[1 - index]):
             yield f"Only the {name} has records of the {phase} phase."
-    if tally.lone_calls:
-        yield f"{tally.lone_calls:,} calls have no partner. The report and {table.FILE} list them."
+    if totals.lone_calls:
+        yield f"{totals.lone_calls:,} calls have no partner. The report and {table.FILE} list them."
     for old, new in comparison.options.rename.items():
-        if new and not any(f".{new}." in f".{path}." for path in tally.modules[0]):
+        if new and not any(f".{new}." in f".{path}." for path in totals.modules[0]):
             yield f"task.rename: {old} matched no module path of the baseline."
 
 
-def _limit_notes(comparison: Comparison, first: Finding | None) -> Iterator[str]:
-    steps = comparison.tally.by_step
+def _limit_notes(comparison: RunComparison, first: Finding | None) -> Iterator[str]:
+    steps = comparison.totals.by_step
     if first is not None and (first.step or 0) < max(steps):
         yield "No further cause was sought in the steps after the runs had parted."
     if first is None and (step := _first_blurred_step(comparison)) is not None:
         yield f"From step {step} on the runs are far enough apart to hide a fault."
-    trained = all("backward" in phases for phases in comparison.tally.phases)
+    trained = all("backward" in phases for phases in comparison.totals.phases)
     if (
         first is None
         and trained
-        and not all("optimizer" in each for each in comparison.tally.phases)
+        and not all("optimizer" in each for each in comparison.totals.phases)
     ):
         yield f"The weights after step {max(steps)} have no record, so its update was not compared."

@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from probe_compare import ops
-from probe_compare.align import Match
-from probe_compare.measure import MASK, NONFINITE, SHAPE, Measures
-from probe_compare.saved import SavedTensors
-from probe_compare.suspects import Suspect
-from probe_compare.weights import Oddity
-from probe_runner.plugin import Finding, site_details
+from probe_compare.inputs.saved_tensors import SavedTensors
+from probe_compare.tensors.align import Match
+from probe_compare.tensors.measure import MASK, NONFINITE, SHAPE, Measures
+from probe_compare.tensors.suspects import Suspect
+from probe_compare.tensors.traits import Traits
+from probe_compare.tensors.weights import ParameterFault
+from probe_runner.plugin import Finding, parse_slot, site_details
 
 SIDES = ("baseline", "candidate")
 
@@ -25,17 +25,16 @@ class Explainer:
     ) -> None:
         self.measures, self.alignment = measures, measures.alignment
         self.rank, self.saved, self.exact = rank, saved, exact
+        self.traits = Traits(measures)
 
     def cause(self, suspect: Suspect) -> Finding:
         if suspect.route == "data":
             return self._data(suspect)
         if dropout := self._dropout(suspect):
             return dropout
-        shown_by = self.alignment.match_of(suspect.line)
+        shown_by = self.alignment.match_of(suspect.row)
         kind = "first_difference" if self.exact else "introduced"
-        finding = self._finding(
-            "high", kind, self._introduced(suspect), suspect.line, suspect.place
-        )
+        finding = self._finding("high", kind, self._introduced(suspect), suspect.row, suspect.place)
         if suspect.route == "own code" and shown_by is not suspect.place:
             # The call of the child is the nearest known line in the parent's code.
             self._locate(finding, shown_by)
@@ -47,62 +46,60 @@ class Explainer:
 
     def cleared(self, suspect: Suspect) -> Finding:
         message = (
-            f"{self._tensor(suspect.line)} {self._differs(suspect.line)}, but no later result "
+            f"{self._tensor(suspect.row)} {self._differs(suspect.row)}, but no later result "
             "does: the two sides seem to reach the same values by different ways."
         )
-        return self._finding("info", "reconverged", message, suspect.line)
+        return self._finding("info", "reconverged", message, suspect.row)
 
-    def amplified(self, line: int) -> Finding:
+    def amplified(self, row: int) -> Finding:
         message = (
-            f"{self._tensor(line)} {self._differs(line)}. Rounding explains it, magnified by "
+            f"{self._tensor(row)} {self._differs(row)}. Rounding explains it, magnified by "
             "cancellation or by near-ties that went the other way."
         )
-        return self._finding("info", "amplified", message, line)
+        return self._finding("info", "amplified", message, row)
 
-    def first_bit(self, line: int) -> Finding:
-        message = f"The first bits that differ: {self._tensor(line)} {self._differs(line)}."
-        return self._finding("high", "first_difference", message, line)
+    def first_bit(self, row: int) -> Finding:
+        message = f"The first bits that differ: {self._tensor(row)} {self._differs(row)}."
+        return self._finding("high", "first_difference", message, row)
 
-    def reshaped(self, line: int) -> Finding:
-        a, b = self.measures.shapes_of(line)
+    def reshaped(self, row: int) -> Finding:
+        a, b = map(list, self.measures.shapes_of(row))
         message = (
-            f"{self._tensor(line)} has shape {a} in the baseline and {b} in the candidate. "
+            f"{self._tensor(row)} has shape {a} in the baseline and {b} in the candidate. "
             "The values agree, but what follows may broadcast or index them otherwise."
         )
-        return self._finding("medium", "shape", message, line)
+        return self._finding("medium", "shape", message, row)
 
-    def oddity(self, oddity: Oddity) -> Finding:
+    def parameters(self, fault: ParameterFault) -> Finding:
         explain = {"weights": self._weights, "update": self._update, "gradient": self._gradient}
-        finding = explain[oddity.kind](oddity)
-        finding.details["parameters"] = [self._parameter(line) for line in oddity.lines[:20]]
+        finding = explain[fault.kind](fault)
+        finding.details["parameters"] = [self._parameter(row) for row in fault.rows[:20]]
         return finding
 
-    def _weights(self, oddity: Oddity) -> Finding:
-        line = oddity.lines[0]
+    def _weights(self, fault: ParameterFault) -> Finding:
+        row = fault.rows[0]
         which = (
-            f"{len(oddity.lines)} of {oddity.total} parameters. The first, "
-            f"{self._parameter(line)}, {self._differs(line)}."
+            f"{len(fault.rows)} of {fault.total} parameters. The first, "
+            f"{self._parameter(row)}, {self._differs(row)}."
         )
-        if oddity.step == 0:
+        if fault.step == 0:
             finding = self._finding(
-                "high", "initial_weights", f"The initial weights differ in {which}", line
+                "high", "initial_weights", f"The initial weights differ in {which}", row
             )
             finding.details["remedy"] = (
                 "Load one checkpoint in both runs, or set one seed (seed=0)."
             )
             return finding
-        severity = "high" if oddity.step <= FEW_STEPS or self.exact else "medium"
-        message = f"The weights already differ when step {oddity.step} begins, in {which}"
-        finding = self._finding(severity, "initial_weights", message, line)
+        severity = "high" if fault.step <= FEW_STEPS or self.exact else "medium"
+        message = f"The weights already differ when step {fault.step} begins, in {which}"
+        finding = self._finding(severity, "initial_weights", message, row)
         finding.details["remedy"] = "Record both runs from step 0, to see where that began."
         return finding
 
-    def _update(self, oddity: Oddity) -> Finding:
-        ratio, line = oddity.size_ratio, oddity.lines[0]
+    def _update(self, fault: ParameterFault) -> Finding:
+        ratio, row = fault.size_ratio, fault.rows[0]
         resized = ratio is not None and abs(ratio - 1) > 0.02
-        how = (
-            f"are {ratio:.3g} times the baseline's" if resized else f"differ by {oddity.error:.2g}"
-        )
+        how = f"are {ratio:.3g} times the baseline's" if resized else f"differ by {fault.error:.2g}"
         if resized and ratio is not None and not 1e-30 < ratio < 1e30:
             how = (
                 "are zero, unlike the baseline's"
@@ -110,35 +107,35 @@ class Explainer:
                 else "are not zero, as the baseline's are"
             )
         message = (
-            f"The update of step {oddity.step} differs for {len(oddity.lines)} of {oddity.total} "
+            f"The update of step {fault.step} differs for {len(fault.rows)} of {fault.total} "
             f"parameters, although their gradients agree: the candidate's changes {how}."
         )
         kind = "first_difference" if self.exact else "optimizer"
-        finding = self._finding("high", kind, message, line)
-        finding.step, finding.phase = oddity.step, "optimizer"
+        finding = self._finding("high", kind, message, row)
+        finding.step, finding.phase = fault.step, "optimizer"
         finding.details["cause"] = (
             "The optimizer, its settings (learning rate, schedule, weight decay), or what is done "
             "to the gradients before it (clipping, accumulation, averaging over ranks)."
         )
         return finding
 
-    def _gradient(self, oddity: Oddity) -> Finding:
-        line = oddity.lines[0]
-        has = SIDES[bool(self.alignment.rows_b[line] >= 0)]
+    def _gradient(self, fault: ParameterFault) -> Finding:
+        row = fault.rows[0]
+        has = SIDES[bool(self.alignment.index_b[row] >= 0)]
         message = (
-            f"{len(oddity.lines)} parameter(s) get a gradient in one run only. The first, "
-            f"{self._parameter(line)}, gets one only in the {has}."
+            f"{len(fault.rows)} parameter(s) get a gradient in one run only. The first, "
+            f"{self._parameter(row)}, gets one only in the {has}."
         )
-        finding = self._finding("high", "missing_gradient", message, line)
+        finding = self._finding("high", "missing_gradient", message, row)
         finding.details["cause"] = "It is frozen, or a detach() or no_grad() lies after it."
         return finding
 
     def _data(self, suspect: Suspect) -> Finding:
-        line = suspect.line
-        message = f"The input data differs: {self._tensor(line)} {self._differs(line)}."
-        finding = self._finding("high", "input_data", message, line, suspect.place)
+        row = suspect.row
+        message = f"The input data differs: {self._tensor(row)} {self._differs(row)}."
+        finding = self._finding("high", "input_data", message, row, suspect.place)
         finding.details["remedy"] = _SAME_INPUTS
-        if not self.alignment.is_output[line] and line > self.alignment.model_start + 8:
+        if not self.alignment.is_output[row] and row > self.alignment.model_start + 8:
             finding.details["cause"] = (
                 "No recorded call made this tensor: it is data, a buffer, or comes from code "
                 "that the level or the filters left out."
@@ -146,23 +143,23 @@ class Explainer:
         return finding
 
     def _dropout(self, suspect: Suspect) -> Finding | None:
-        """Other random masks are no fault, but another rate or mode is."""
-        drawn = [each for each in suspect.chain or [suspect.place] if ops.drops_out(each.call.op)]
+        """The `random` finding, if the runs only drew different masks at the same rate."""
+        drawn = [each for each in suspect.chain or [suspect.place] if self.traits.drops(each)]
         drawn = [each for each in drawn if self._changes_values(each)]
         if self.exact or not drawn or suspect.place.call.phase != "forward":
             return None
-        a, b = self.alignment.at(suspect.line, "num_zero")
+        a, b = self.alignment.at(suspect.row, "num_zero")
         if not suspect.chain and abs(a - b) > 5 * math.sqrt(a + b):
             return None
         if suspect.chain and (
-            len(suspect.chain) == 1 or self.measures.size_gap[suspect.line] > 0.03
+            len(suspect.chain) == 1 or self.measures.size_gap[suspect.row] > 0.03
         ):
             return None
         message = (
             f"{drawn[0].call.name} drew other random numbers in the two runs, so nothing after it "
             "can be compared closely."
         )
-        finding = self._finding("medium", "random", message, suspect.line, drawn[0])
+        finding = self._finding("medium", "random", message, suspect.row, drawn[0])
         finding.details["remedy"] = "Set one seed (seed=0), or turn dropout off in both runs."
         return finding
 
@@ -174,13 +171,13 @@ class Explainer:
         )
 
     def _introduced(self, suspect: Suspect) -> str:
-        line, call = suspect.line, suspect.place.call
+        row, call = suspect.row, suspect.place.call
         where = _module(call.module)
-        effect = f"{self._tensor(line)} {self._differs(line)}"
+        effect = f"{self._tensor(row)} {self._differs(row)}"
         before = (
             f"agree to {suspect.inherited:.1g}" if suspect.inherited > 1e-20 else "are identical"
         )
-        if call.op in ops.MOVES and self.measures.transposed[suspect.place.inputs].any():
+        if call.only_moves and self.measures.transposed[suspect.place.inputs].any():
             before = "have their axes in another order"
         if suspect.route == "unpartnered":
             return f"The runs part in {where}, where they run different operations: {effect}."
@@ -188,9 +185,9 @@ class Explainer:
             return f"The runs part in the own code of {where}, between its children: {effect}."
         if suspect.route == "unseen":
             return f"The runs part {_unseen(suspect.place)}: {effect}."
-        slot = self.alignment.either_at(line, "slot")
+        slot = self.alignment.either_at(row, "slot")
         within = "" if call.kind == "module" else f" in {where}"
-        contrast = f"its inputs {before}, but {slot} {self._differs(line)}"
+        contrast = f"its inputs {before}, but {slot} {self._differs(row)}"
         return f"The runs part at {call.name}{within}: {contrast}."
 
     def _likely_cause(self, suspect: Suspect) -> str:
@@ -210,16 +207,16 @@ class Explainer:
             return "Another backward formula, or a path that one run detaches."
         return "Another formula, argument, buffer or mode (train or eval), or another kernel."
 
-    def _differs(self, line: int) -> str:
-        basis, error = self.measures.basis[line], self.measures.error[line]
-        a, b = self.measures.shapes_of(line)
+    def _differs(self, row: int) -> str:
+        basis, error = self.measures.basis[row], self.measures.error[row]
         if basis == SHAPE:
+            a, b = map(list, self.measures.shapes_of(row))
             return f"has shape {a} in the baseline and {b} in the candidate"
         if basis == NONFINITE:
             a, b = (
                 nan + inf
                 for nan, inf in zip(
-                    *(self.alignment.at(line, k) for k in ("num_nan", "num_inf")), strict=True
+                    *(self.alignment.at(row, k) for k in ("num_nan", "num_inf")), strict=True
                 )
             )
             if self.saved is None:
@@ -229,26 +226,26 @@ class Explainer:
             return "masks another number of values"
         return f"differs by {error:.2g} (relative)" if error > 1e-20 else "differs in its last bits"
 
-    def _tensor(self, line: int) -> str:
+    def _tensor(self, row: int) -> str:
         return (
-            f"{self.alignment.either_at(line, 'slot')} of {self.alignment.match_of(line).call.name}"
+            f"{self.alignment.either_at(row, 'slot')} of {self.alignment.match_of(row).call.name}"
         )
 
-    def _parameter(self, line: int) -> str:
-        call = self.alignment.match_of(line).call
-        role, _, name = self.alignment.either_at(line, "slot").partition(".")
+    def _parameter(self, row: int) -> str:
+        call = self.alignment.match_of(row).call
+        role, name = parse_slot(self.alignment.either_at(row, "slot"))
         if role.startswith("parameter"):
             return f"{call.module}.{name}".lstrip(".")
-        return self._tensor(line) + (f" in {call.module}" if call.module else "")
+        return self._tensor(row) + (f" in {call.module}" if call.module else "")
 
     def _finding(
-        self, severity: str, kind: str, message: str, line: int, place: Match | None = None
+        self, severity: str, kind: str, message: str, row: int, place: Match | None = None
     ) -> Finding:
-        place = place or self.alignment.match_of(line)
+        place = place or self.alignment.match_of(row)
         call, step = place.call, self.alignment.b if place.b else self.alignment.a
         finding = Finding(
             severity, kind, message, self.rank, step.number, call.phase, call.name,
-            step.columns["op"][call.inputs.start], call.module, details=self._details(line),
+            step.columns["op"][call.inputs.start], call.module, details=self._details(row),
         )  # fmt: skip
         if place.a and place.a.name != call.name:
             finding.details["baseline_name"] = place.a.name
@@ -260,7 +257,7 @@ class Explainer:
         finding.file, finding.line = file, line or None
         finding.details |= site_details(file, finding.line)
 
-    def _details(self, line: int) -> dict[str, Any]:
+    def _details(self, row: int) -> dict[str, Any]:
         measures = self.measures
         numbers = {
             "error": measures.error,
@@ -268,30 +265,30 @@ class Explainer:
             "largest_error": measures.largest_error,
         }
         details: dict[str, Any] = {
-            key: float(values[line])
+            key: float(values[row])
             for key, values in numbers.items()
-            if not math.isnan(values[line])
+            if not math.isnan(values[row])
         }
-        details |= {"slot": self.alignment.either_at(line, "slot"), "basis": measures.basis[line]}
+        details |= {"slot": self.alignment.either_at(row, "slot"), "basis": measures.basis[row]}
         details["operands"] = [
-            {"slot": side, "summary": self._summary(line, index), "bad": False}
+            {"slot": side, "summary": self._summary(row, index), "bad": False}
             for index, side in enumerate(SIDES)
-            if self.alignment.at(line, "dtype")[index]
+            if self.alignment.at(row, "dtype")[index]
         ]
-        references = self.alignment.at(line, "saved")
+        references = self.alignment.at(row, "saved")
         if self.exact and self.saved and all(references):
             details |= self.saved.first_difference(*references)
         return details
 
-    def _summary(self, line: int, side: int) -> str:
+    def _summary(self, row: int, side: int) -> str:
         def value(key: str) -> Any:
-            return self.alignment.at(line, key)[side]
+            return self.alignment.at(row, key)[side]
 
         known = (key for key in ("min", "max", "mean", "norm") if not math.isnan(value(key)))
         words = [f"{key}={value(key):.6g}" for key in known]
         counts = {"NaN": value("num_nan"), "Inf": value("num_inf")}
         words += [f"{label}={count}!" for label, count in counts.items() if count]
-        return " ".join([f"{value('dtype')}{value('shape')}", *words])
+        return " ".join([f"{value('dtype')}{list(value('shape'))}", *words])
 
 
 def _side(match: Match) -> str:

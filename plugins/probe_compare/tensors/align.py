@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from probe_compare import ops
-from probe_compare.records import Call, Step
+from probe_compare.inputs.records import RecordedCall, Step
+from probe_runner.plugin import parse_slot
 
 # difflib is quadratic, so a long sequence is aligned a window at a time.
 WINDOW = 400
 
-Pair = tuple[Call, Call]
-Token = Callable[[Call], Hashable]
+Pair = tuple[RecordedCall, RecordedCall]
+Token = Callable[[RecordedCall], Hashable]
 
-# From the surest likeness to the loosest. Each pairs what those before it left between them.
+# What two calls must share to be paired, from the strictest test to the loosest. Each test is
+# tried on the gaps between the pairs that the stricter ones made.
 _LIKENESSES: tuple[Token, ...] = (
     lambda call: (call.op, call.shape, call.site),
     lambda call: (call.op, call.shape),
@@ -32,13 +33,14 @@ _LIKENESSES: tuple[Token, ...] = (
 class Match:
     """A call of the baseline (`a`), of the candidate (`b`), or one of each.
 
-    `inputs` and `outputs` number its lines. `rewritten` says that the two sides ran other
-    operations in its module, so a pair there may not mean the same thing.
+    `call` is the candidate's if there is one. `inputs` and `outputs` are rows of the alignment.
+    `rewritten` says that the two sides ran different operations in this module, so the two calls
+    may serve different purposes.
     """
 
-    a: Call | None
-    b: Call | None
-    call: Call
+    a: RecordedCall | None
+    b: RecordedCall | None
+    call: RecordedCall
     rewritten: bool
     inputs: range = range(0)
     outputs: range = range(0)
@@ -53,24 +55,28 @@ class Match:
         return self.a is None or self.b is None or self.a.op == self.b.op
 
     @property
-    def lines(self) -> range:
+    def rows(self) -> range:
         return range(self.inputs.start, self.outputs.stop)
 
 
 @dataclass
 class Alignment:
-    """Line `i` holds row `rows_a[i]` of the baseline and `rows_b[i]` of the candidate, or -1."""
+    """One step of both sides as a table, with a row for each pair of tensors.
+
+    Row `i` holds tensor `index_a[i]` of the baseline and tensor `index_b[i]` of the candidate. The
+    index is -1 on a side that lacks the tensor.
+    """
 
     a: Step
     b: Step
     matches: list[Match]
-    rows_a: np.ndarray
-    rows_b: np.ndarray
+    index_a: np.ndarray
+    index_b: np.ndarray
     _either: dict[str, np.ndarray] = field(default_factory=dict)
 
     @cached_property
     def owners(self) -> np.ndarray:
-        """The number of each line's match."""
+        """The number of each row's match."""
         ends = [match.outputs.stop for match in self.matches]
         return np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
 
@@ -81,7 +87,10 @@ class Alignment:
 
     @cached_property
     def model_start(self) -> int:
-        """The first line in a module or with a backward. Earlier ones build the model or batch."""
+        """The first row of a call that is in a module or has a backward.
+
+        The calls before it build the model or the batch.
+        """
         first = next((m.inputs.start for m in self.matches if m.call.module is not None), 0)
         return min([first, *(m.forward.inputs.start for m in self.matches if m.forward)])
 
@@ -95,7 +104,7 @@ class Alignment:
         return match.call.kind == "module" and match.call.module in self.parent_modules
 
     def enclosing(self, match: Match) -> Iterator[Match]:
-        """The module calls that a match ran in, innermost first. Each is recorded as it ends."""
+        """The module calls around a match, innermost first. Their records come after its own."""
         inner = match.call
         for outer in itertools.islice(self.matches, self.owners[match.inputs.start] + 1, None):
             call, path = outer.call, inner.module or ""
@@ -106,26 +115,26 @@ class Alignment:
                 yield outer
                 inner = call
 
-    def match_of(self, line: int) -> Match:
-        return self.matches[self.owners[line]]
+    def match_of(self, row: int) -> Match:
+        return self.matches[self.owners[row]]
 
-    def per_line(self, value_of: Callable[[Match], Any], dtype: Any = object) -> np.ndarray:
+    def per_row(self, value_of: Callable[[Match], Any], dtype: Any = object) -> np.ndarray:
         return np.fromiter(map(value_of, self.matches), dtype, len(self.matches))[self.owners]
 
     def both(self, column: str) -> tuple[np.ndarray, np.ndarray]:
-        return self.a.columns[column][self.rows_a], self.b.columns[column][self.rows_b]
+        return self.a.columns[column][self.index_a], self.b.columns[column][self.index_b]
 
-    def at(self, line: int, column: str) -> tuple[Any, Any]:
-        return self.a.columns[column][self.rows_a[line]], self.b.columns[column][self.rows_b[line]]
+    def at(self, row: int, column: str) -> tuple[Any, Any]:
+        return self.a.columns[column][self.index_a[row]], self.b.columns[column][self.index_b[row]]
 
-    def either_at(self, line: int, column: str) -> Any:
-        return self.at(line, column)[bool(self.rows_b[line] >= 0)]
+    def either_at(self, row: int, column: str) -> Any:
+        return self.at(row, column)[bool(self.index_b[row] >= 0)]
 
     def either(self, column: str) -> np.ndarray:
         """The candidate's values, and the baseline's where the candidate has none."""
         if column not in self._either:
-            values, lone = self.b.columns[column][self.rows_b], self.rows_b < 0
-            values[lone] = self.a.columns[column][self.rows_a[lone]]
+            values, lone = self.b.columns[column][self.index_b], self.index_b < 0
+            values[lone] = self.a.columns[column][self.index_a[lone]]
             self._either[column] = values
         return self._either[column]
 
@@ -135,19 +144,19 @@ def align(a: Step, b: Step, scope_of: Token) -> Alignment:
     pairing.pair_by_position(scope_of)
     pairing.pair_backwards()
     matches = list(pairing.in_order())
-    return Alignment(a, b, matches, *_lines(a, b, matches))
+    return Alignment(a, b, matches, *_rows(a, b, matches))
 
 
-def by_module(call: Call) -> Hashable:
+def by_module(call: RecordedCall) -> Hashable:
     return call.module
 
 
-def by_submodule(call: Call) -> Hashable:
+def by_submodule(call: RecordedCall) -> Hashable:
     """For msprobe, which cannot tell the outermost module from no module."""
     return call.module or None
 
 
-def by_order(call: Call) -> Hashable:
+def by_order(call: RecordedCall) -> Hashable:
     """For a side that knows no modules."""
     return None
 
@@ -156,12 +165,12 @@ def by_order(call: Call) -> Hashable:
 class _Pairing:
     a: Step
     b: Step
-    partner: dict[Call, Call] = field(default_factory=dict)
-    rewritten: set[Call] = field(default_factory=set)
+    partner: dict[RecordedCall, RecordedCall] = field(default_factory=dict)
+    rewritten: set[RecordedCall] = field(default_factory=set)
     _read: list[set[str]] = field(default_factory=list)
 
     def pair_by_position(self, scope_of: Token) -> None:
-        def key(call: Call) -> Hashable:
+        def key(call: RecordedCall) -> Hashable:
             return scope_of(call), call.kind, call.phase, call.is_backward
 
         scopes_a, scopes_b = (
@@ -180,7 +189,7 @@ class _Pairing:
 
     def in_order(self) -> Iterator[Match]:
         """In the candidate's order, with each lone baseline call after the pair that it follows."""
-        lone_after: dict[Call | None, list[Call]] = defaultdict(list)
+        lone_after: dict[RecordedCall | None, list[RecordedCall]] = defaultdict(list)
         previous = None
         for call in self.a.calls:
             if call in self.partner:
@@ -194,17 +203,21 @@ class _Pairing:
             if partner is not None and partner in lone_after:
                 yield from (Match(lone, None, lone, True) for lone in lone_after[partner])
 
-    def _pair_scope(self, a: list[Call], b: list[Call]) -> None:
+    def _pair_scope(self, a: list[RecordedCall], b: list[RecordedCall]) -> None:
         if a[0].kind == "module" or [call.op for call in a] == [call.op for call in b]:
             self._add(list(zip(a, b, strict=False)), rewritten=False)
             return
-        a, b = ([call for call in side if call.op not in ops.COPIES] for side in (a, b))
+        # One side often has more casts and copies, which would shift the pairing.
+        a = [call for call in a if not self.a.only_copies(call)]
+        b = [call for call in b if not self.b.only_copies(call)]
         if [call.op for call in a] == [call.op for call in b]:
             self._add(list(zip(a, b, strict=True)), rewritten=False)
         else:
             self._add(list(self._alike(a, b, _LIKENESSES)), rewritten=True)
 
-    def _alike(self, a: list[Call], b: list[Call], tokens: Sequence[Token]) -> Iterator[Pair]:
+    def _alike(
+        self, a: list[RecordedCall], b: list[RecordedCall], tokens: Sequence[Token]
+    ) -> Iterator[Pair]:
         if not a or not b:
             return
         if not tokens:
@@ -217,13 +230,13 @@ class _Pairing:
             done_a, done_b = i + 1, j + 1
         yield from self._alike(a[done_a:], b[done_b:], tokens[1:])
 
-    def _replaced_results(self, a: list[Call], b: list[Call]) -> Iterator[Pair]:
-        """Pair two different ops whose results nothing reads, for no later pair would show them."""
+    def _replaced_results(self, a: list[RecordedCall], b: list[RecordedCall]) -> Iterator[Pair]:
+        """Pair two different ops if nothing reads their results: no later call can compare them."""
         ends = [self._last_unread(side, calls) for side, calls in enumerate((a, b))]
         if ends[0] and ends[1] and ends[0].shape == ends[1].shape and ends[0].phase == "forward":
             yield ends[0], ends[1]
 
-    def _last_unread(self, side: int, calls: list[Call]) -> Call | None:
+    def _last_unread(self, side: int, calls: list[RecordedCall]) -> RecordedCall | None:
         self._read = self._read or [_hashes_read(self.a), _hashes_read(self.b)]
         columns = (self.a, self.b)[side].columns
         last = next((call for call in reversed(calls) if call.outputs and call.inputs), None)
@@ -238,11 +251,11 @@ class _Pairing:
             self.rewritten.update(a for a, _ in pairs)
 
 
-def _forward_of(call: Call) -> Hashable:
+def _forward_of(call: RecordedCall) -> Hashable:
     return call.forward
 
 
-def _grouped(calls: list[Call], key: Token) -> dict[Hashable, list[Call]]:
+def _grouped(calls: list[RecordedCall], key: Token) -> dict[Hashable, list[RecordedCall]]:
     groups = defaultdict(list)
     for call in calls:
         groups[key(call)].append(call)
@@ -251,8 +264,8 @@ def _grouped(calls: list[Call], key: Token) -> dict[Hashable, list[Call]]:
 
 def _hashes_read(step: Step) -> set[str]:
     hashes = step.columns["hash"].tolist()
-    computing = (call for call in step.calls if call.outputs and call.op not in ops.COPIES)
-    return {hashes[row] for call in computing for row in call.inputs}
+    computing = (call for call in step.calls if call.outputs and not step.only_copies(call))
+    return {hashes[index] for call in computing for index in call.inputs}
 
 
 def _common(a: list[Hashable], b: list[Hashable]) -> Iterator[tuple[int, int]]:
@@ -275,7 +288,7 @@ def _common(a: list[Hashable], b: list[Hashable]) -> Iterator[tuple[int, int]]:
 
 @lru_cache(maxsize=1024)
 def _common_in_window(a: tuple[Hashable, ...], b: tuple[Hashable, ...]) -> list[tuple[int, int]]:
-    """Layers and steps repeat themselves, hence the cache."""
+    """The result is cached, because every layer and step brings the same sequences."""
     same = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), None)
     same = min(len(a), len(b)) if same is None else same
     blocks = SequenceMatcher(None, a[same:], b[same:], autojunk=False).get_matching_blocks()
@@ -283,29 +296,29 @@ def _common_in_window(a: tuple[Hashable, ...], b: tuple[Hashable, ...]) -> list[
     return [(i, i) for i in range(same)] + rest
 
 
-def _lines(a: Step, b: Step, matches: list[Match]) -> tuple[np.ndarray, np.ndarray]:
+def _rows(a: Step, b: Step, matches: list[Match]) -> tuple[np.ndarray, np.ndarray]:
     slots = _Slots(a, b)
-    rows_a, rows_b = array("q"), array("q")
-    match_of: dict[Call | None, Match] = {}
+    index_a, index_b = array("q"), array("q")
+    match_of: dict[RecordedCall | None, Match] = {}
     for match in matches:
-        start = len(rows_a)
+        start = len(index_a)
         comparable = match.call.kind == "module" or match.same_op
-        slots.extend(rows_a, rows_b, _inputs(match.a), _inputs(match.b), comparable)
-        split = len(rows_a)
+        slots.extend(index_a, index_b, _inputs(match.a), _inputs(match.b), comparable)
+        split = len(index_a)
         comparable = comparable or not match.call.is_backward
-        slots.extend(rows_a, rows_b, _outputs(match.a), _outputs(match.b), comparable)
-        match.inputs, match.outputs = range(start, split), range(split, len(rows_a))
+        slots.extend(index_a, index_b, _outputs(match.a), _outputs(match.b), comparable)
+        match.inputs, match.outputs = range(start, split), range(split, len(index_a))
         match_of[match.a] = match_of[match.b] = match
         if match.call.forward:
             match.forward = match_of.get(match.call.forward)
-    return np.array(rows_a, np.int64), np.array(rows_b, np.int64)
+    return np.array(index_a, np.int64), np.array(index_b, np.int64)
 
 
-def _inputs(call: Call | None) -> range:
+def _inputs(call: RecordedCall | None) -> range:
     return call.inputs if call else range(0)
 
 
-def _outputs(call: Call | None) -> range:
+def _outputs(call: RecordedCall | None) -> range:
     return call.outputs if call else range(0)
 
 
@@ -317,31 +330,31 @@ class _Slots:
         self._shapes = a.columns["shape"], b.columns["shape"]
 
     def extend(
-        self, rows_a: "array[int]", rows_b: "array[int]", a: range, b: range, comparable: bool
+        self, index_a: "array[int]", index_b: "array[int]", a: range, b: range, comparable: bool
     ) -> None:
         if comparable and self._slots[0][a.start : a.stop] == self._slots[1][b.start : b.stop]:
-            rows_a.extend(a)
-            rows_b.extend(b)
+            index_a.extend(a)
+            index_b.extend(b)
             return
         partner = self._partners(a, b) if comparable and a and b else {}
-        lone = [row for row in a if row not in partner.values()]
-        rows_a.extend([*(partner.get(row, -1) for row in b), *lone])
-        rows_b.extend([*b, *itertools.repeat(-1, len(lone))])
+        lone = [index for index in a if index not in partner.values()]
+        index_a.extend([*(partner.get(index, -1) for index in b), *lone])
+        index_b.extend([*b, *itertools.repeat(-1, len(lone))])
 
     def _partners(self, a: range, b: range) -> dict[int, int]:
-        left = {self._slots[0][row]: row for row in a}
-        partner = {row: left.pop(self._slots[1][row]) for row in b if self._slots[1][row] in left}
-        for row in (row for row in b if row not in partner):
-            slot = next((s for s in left if self._respelt(left[s], row)), None)
+        left = {self._slots[0][index]: index for index in a}
+        partner = {
+            index: left.pop(self._slots[1][index]) for index in b if self._slots[1][index] in left
+        }
+        for index in (index for index in b if index not in partner):
+            slot = next((s for s in left if self._same_argument(left[s], index)), None)
             if slot is not None:
-                partner[row] = left.pop(slot)
+                partner[index] = left.pop(slot)
         return partner
 
-    def _respelt(self, a: int, b: int) -> bool:
-        """One side may pass by keyword, or name otherwise, what the other passes by position."""
-        (role_a, _, key_a), (role_b, _, key_b) = (
-            self._slots[0][a].partition("."),
-            self._slots[1][b].partition("."),
-        )
-        by_position = key_a[:1].isdigit() and key_b[:1].isdigit()
-        return role_a == role_b and not by_position and self._shapes[0][a] == self._shapes[1][b]
+    def _same_argument(self, a: int, b: int) -> bool:
+        """Whether two slots hold one argument, which a side passes by keyword or renames."""
+        slot_a, slot_b = parse_slot(self._slots[0][a]), parse_slot(self._slots[1][b])
+        by_position = slot_a.position is not None and slot_b.position is not None
+        same_shape = self._shapes[0][a] == self._shapes[1][b]
+        return slot_a.role == slot_b.role and not by_position and same_shape

@@ -1,4 +1,4 @@
-"""How far apart the two tensors of each line are."""
+"""How far apart the two tensors of each row are."""
 
 import math
 from dataclasses import dataclass
@@ -7,10 +7,14 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from probe_compare import ops, rounding
-from probe_compare.align import Alignment
-from probe_compare.records import STATISTICS, mapped
-from probe_compare.saved import SavedTensors
+from probe_compare.inputs.records import STATISTICS, Shape, mapped
+from probe_compare.inputs.saved_tensors import SavedTensors
+from probe_compare.tensors.align import Alignment
+from probe_runner.plugin import (
+    dtype_info,
+    is_mask_constant,
+    parse_slot,
+)
 
 CHUNK = 16384
 UNRELATED = 1.0
@@ -21,17 +25,21 @@ HASH, SAVED, SKETCH, STATS, MASK, SHAPE, NONFINITE = (
     "hash", "saved tensors", "sketch", "statistics", "mask", "shape", "nan or inf",
 )  # fmt: skip
 
-_MASK_CONSTANTS = np.array([1e4, 3e4, 5e4, 65504.0, 1e5, 1e6, 1e7])
+FP32_EPS = dtype_info("float32").eps
+# A sketch is kept in float32, so float64 runs are resolved no finer than this allows.
+SKETCH_EPS = 2.0**-28
+
+# No model computes with values of this size, so a lower value than minus this is a mask.
 _HUGE = 1e8
 _NONFINITE_COUNTS = ("num_nan", "num_inf", "num_neg_inf")
 
 
 @dataclass
 class Measures:
-    """One value per line. `error` is relative, and NaN where there is nothing to compare.
+    """One value per row. `error` is relative, and NaN where there is nothing to compare.
 
     `size_gap` is the relative difference of the norms. `eps` is that of the coarser dtype.
-    A `masked` line is ruled by a mask constant, which hides the error of its other values.
+    A `masked` row holds a mask constant, whose size hides the error of the other values.
     """
 
     alignment: Alignment
@@ -50,24 +58,24 @@ class Measures:
     def statistics_only(self) -> bool:
         return not all("sketch" in step.columns for step in (self.alignment.a, self.alignment.b))
 
-    def broke_down(self, line: int) -> bool:
+    def broke_down(self, row: int) -> bool:
         """Whether just one side has NaN or +Inf, which no amount of drift excuses."""
-        nan, inf, negative = (self.alignment.at(line, key) for key in _NONFINITE_COUNTS)
+        nan, inf, negative = (self.alignment.at(row, key) for key in _NONFINITE_COUNTS)
         a, b = (nan[side] + inf[side] - negative[side] > 0 for side in (0, 1))
         return bool(a != b)
 
-    def shapes_of(self, line: int) -> tuple[str, str]:
-        return self.alignment.at(line, "shape")
+    def shapes_of(self, row: int) -> tuple[Shape, Shape]:
+        return self.alignment.at(row, "shape")
 
     @cached_property
     def rms(self) -> np.ndarray:
-        """The size of a typical value. Beside a mask constant it is guessed from the largest."""
+        """The size of a typical value. In a masked tensor it is estimated from the maximum."""
         unmasked = abs(self.alignment.either("max")) / 4
         return np.where(self.masked, unmasked, self.norm / np.sqrt(np.maximum(self.numel, 1)))
 
     @cached_property
     def transposed(self) -> np.ndarray:
-        """Two runs of ours are compared on statistics only where their axes are in other orders."""
+        """Rows whose axes are in different orders. With sketches, only they use statistics."""
         return (self.basis == STATS) & (not self.statistics_only)
 
     @cached_property
@@ -80,9 +88,9 @@ class Measures:
         parameter = self.parameter.tolist()
         for match in self.alignment.matches:
             inputs = match.forward.inputs if match.forward else ()
-            of_parameters = [_gradient_slot(slots[line]) for line in inputs if parameter[line]]
-            for line in match.outputs if of_parameters else ():
-                found[line] = slots[line] in of_parameters
+            of_parameters = [_gradient_slot(slots[row]) for row in inputs if parameter[row]]
+            for row in match.outputs if of_parameters else ():
+                found[row] = slots[row] in of_parameters
         return found
 
     @cached_property
@@ -90,7 +98,7 @@ class Measures:
         """The coarsest precision that one side uses where the other does not."""
         a, b = self.alignment.both("dtype")
         paired = ~np.isnan(self.error)
-        one_sided = map(rounding.epsilon, set(a.tolist()) ^ set(b.tolist()))
+        one_sided = map(epsilon, set(a.tolist()) ^ set(b.tolist()))
         return max([self.eps[paired & (a != b)].max(initial=0), *one_sided])
 
     @cached_property
@@ -106,30 +114,29 @@ def measure(alignment: Alignment, saved: SavedTensors | None) -> Measures:
         return _Measuring(alignment, saved).result()
 
 
-def allow_tf32(measures: Measures, matmul_precision: str) -> None:
-    """On a GPU, a float32 result may have been computed with float16's precision."""
-    coarse = measures.alignment.per_line(
-        lambda match: ops.may_use_tf32(match.call.op, matmul_precision), bool
-    )
-    coarse &= measures.eps == rounding.FP32_EPS
-    measures.eps[coarse & ~measures.parameter] = rounding.epsilon("float16")
+def epsilon(dtype: str | None) -> float:
+    return dtype_info(dtype).eps
 
 
-def sketches(alignment: Alignment, lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each side's vectors, as far apart as the tensors are. They add up as the tensors do."""
-    sides = ((alignment.a.columns, alignment.rows_a), (alignment.b.columns, alignment.rows_b))
+def sketches(alignment: Alignment, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A short vector for each side of each row. Sums and distances match the tensors'."""
+    sides = ((alignment.a.columns, alignment.index_a), (alignment.b.columns, alignment.index_b))
     if all("sketch" in columns for columns, _ in sides):
         a, b = (
-            columns["sketch"][columns["sketch_row"][rows[lines]]]
-            * columns["norm"][rows[lines], None]
-            for columns, rows in sides
+            columns["sketch"][columns["sketch_row"][indices[rows]]]
+            * columns["norm"][indices[rows], None]
+            for columns, indices in sides
         )
         return a, b
     a, b = (
         np.stack(
-            [c["mean"][rows[lines]] * np.sqrt(c["numel"][rows[lines]]), c["norm"][rows[lines]]], 1
+            [
+                c["mean"][indices[rows]] * np.sqrt(c["numel"][indices[rows]]),
+                c["norm"][indices[rows]],
+            ],
+            1,
         )
-        for c, rows in sides
+        for c, indices in sides
     )
     return a, b
 
@@ -137,22 +144,23 @@ def sketches(alignment: Alignment, lines: np.ndarray) -> tuple[np.ndarray, np.nd
 def undo_loss_scale(alignment: Alignment) -> float | None:
     """Divide one side's gradients by the power of two that a GradScaler put on them, if any."""
     matches = [match for match in alignment.matches if match.call.is_backward and match.paired]
-    lines = [match.inputs.start for match in matches[:16] if match.inputs]
-    sides = (alignment.a, alignment.rows_a), (alignment.b, alignment.rows_b)
-    a, b = (step.columns["norm"][rows[lines]] for step, rows in sides)
+    rows = [match.inputs.start for match in matches[:16] if match.inputs]
+    sides = (alignment.a, alignment.index_a), (alignment.b, alignment.index_b)
+    a, b = (step.columns["norm"][indices[rows]] for step, indices in sides)
     if not (usable := (a > 0) & (b > 0)).any():
         return None
     power = float(np.median(np.log2(b[usable]) - np.log2(a[usable])))
     step, scale = alignment.b if power > 0 else alignment.a, 2.0 ** min(abs(round(power)), 64)
-    # A sum in place of a mean can be a power of two as well, so ask for a sign of a scaler.
-    has_scaler = "float16" in step.columns["dtype"] or any("unscale" in c.op for c in step.calls)
+    # A sum in place of a mean can be a power of two as well, so look for evidence of a scaler too.
+    unscales = any("unscale" in call.op for call in step.calls if not call.custom)
+    has_scaler = unscales or "float16" in step.columns["dtype"]
     if abs(power - round(power)) > 0.05 or scale < 128 or not (has_scaler or scale == 65536):
         return None
     backwards = (call for call in step.calls if call.is_backward)
-    rows = [row for call in backwards for row in range(call.inputs.start, call.outputs.stop)]
+    indices = [index for call in backwards for index in range(call.inputs.start, call.outputs.stop)]
     for key in STATISTICS:
-        step.columns[key][rows] /= scale
-    step.columns["saved"][rows] = None
+        step.columns[key][indices] /= scale
+    step.columns["saved"][indices] = None
     return scale
 
 
@@ -161,12 +169,12 @@ class _Measuring:
         self.alignment = alignment
         self.both = alignment.both
         self.saved = saved
-        size = len(alignment.rows_a)
+        size = len(alignment.index_a)
         self.error, self.cosine, self.largest = (np.full(size, math.nan) for _ in range(3))
         self.basis = np.full(size, None, object)
         self.norm = np.fmax(*self.both("norm"))
         self.numel = np.maximum(*self.both("numel"))
-        self.dtype_eps = [mapped(rounding.epsilon, dtypes, float) for dtypes in self.both("dtype")]
+        self.dtype_eps = [mapped(epsilon, dtypes, float) for dtypes in self.both("dtype")]
         self.open = self._comparable()
 
     def result(self) -> Measures:
@@ -181,7 +189,7 @@ class _Measuring:
         self._settle(self.open, statistics_error, STATS)
         self._excuse_transposed_squares(statistics_error)
         if self.saved is not None:  # Hashes that differ prove an error, however small.
-            # Except of transposed integers, where any error would mean other tokens.
+            # Transposed integers are exempt, since any error in integers counts as other tokens.
             differs = ~identical & pd.notna(self.basis)
             differs &= (self.basis != STATS) | (np.maximum(*self.dtype_eps) > 0)
             self.error[differs] = np.fmax(self.error[differs], TINY)
@@ -199,24 +207,28 @@ class _Measuring:
         self.open = self.open & ~where
 
     def _comparable(self) -> np.ndarray:
-        paired = (self.alignment.rows_a >= 0) & (self.alignment.rows_b >= 0)
+        paired = (self.alignment.index_a >= 0) & (self.alignment.index_b >= 0)
         a, b = self.both("dtype")
         # A mask of booleans and one of floats say the same thing in ways that cannot be compared.
         is_float = (self.dtype_eps[0] > 0) | (self.dtype_eps[1] > 0)
         two_forms = ((a == "bool") | (b == "bool")) & is_float
-        scratch = (b == "uint8") & mapped(ops.has_workspace, self.alignment.either("op"), bool)
-        return paired & ~two_forms & ~scratch & ~np.logical_or(*self.both("uninitialized"))
+        unwritten = np.logical_or(*self.both("uninitialized"))
+        for row in np.flatnonzero(b == "uint8").tolist():
+            unwritten[row] |= self.alignment.match_of(row).call.info.has_workspace
+        return paired & ~two_forms & ~unwritten
 
     def _eps(self) -> np.ndarray:
         eps = np.maximum(*self.dtype_eps)
         estimated = (eps > 0) & ((self.basis == SKETCH) | (self.basis == STATS))
-        return np.where(estimated, np.maximum(eps, rounding.SKETCH_EPS), eps)
+        return np.where(estimated, np.maximum(eps, SKETCH_EPS), eps)
 
     def _settle_masks(self) -> np.ndarray:
-        """Masks are compared by how much they hide, for their constants differ with the dtype."""
+        """Compare masks by the share that they hide, since the constant varies with the dtype."""
         lows, means, infinite = self.both("min"), self.both("mean"), self.both("num_neg_inf")
+        highs, norms = self.both("max"), self.both("norm")
         huge = [
-            _is_mask_constant(low, high) for low, high in zip(lows, self.both("max"), strict=True)
+            _holds_mask(lows[side], highs[side], means[side], norms[side] / np.sqrt(self.numel))
+            for side in (0, 1)
         ]
         a, b = (
             infinite[side] / np.maximum(self.numel, 1)
@@ -238,14 +250,12 @@ class _Measuring:
     def _settle_by_values(self, saved: SavedTensors) -> None:
         in_order = self.open & ~self._transposed()
         a, b = self.both("saved")
-        for line in np.flatnonzero(in_order & pd.notna(a) & pd.notna(b)):
-            self.error[line], self.cosine[line], self.largest[line] = saved.compare(
-                a[line], b[line]
-            )
-            self.basis[line], self.open[line] = SAVED, False
-        lines, distance = np.flatnonzero(in_order & self.open), np.zeros(len(self.open))
-        for start in range(0, len(lines), CHUNK):
-            chunk = lines[start : start + CHUNK]
+        for row in np.flatnonzero(in_order & pd.notna(a) & pd.notna(b)):
+            self.error[row], self.cosine[row], self.largest[row] = saved.compare(a[row], b[row])
+            self.basis[row], self.open[row] = SAVED, False
+        rows, distance = np.flatnonzero(in_order & self.open), np.zeros(len(self.open))
+        for start in range(0, len(rows), CHUNK):
+            chunk = rows[start : start + CHUNK]
             difference = np.subtract(*sketches(self.alignment, chunk)) / self.norm[chunk, None]
             distance[chunk] = np.sqrt(np.einsum("ij,ij->i", difference, difference))
         # The norms are exact, and no two tensors are closer than their norms.
@@ -253,26 +263,27 @@ class _Measuring:
         self._settle(in_order, np.fmax(distance, least), SKETCH)
 
     def _transposed(self) -> np.ndarray:
-        """Lines whose axes are in another order, so that positions cannot be compared."""
+        """Rows whose axes are in another order, so that positions cannot be compared."""
         a, b = self.both("shape")
         transposed = self.open & (a != b)
-        for line in np.flatnonzero(transposed):
-            axes_a, axes_b = (
-                [n for n in s[1:-1].split(", ") if n != "1"] for s in (a[line], b[line])
-            )
-            transposed[line] = axes_a != axes_b and sorted(axes_a) == sorted(axes_b)
+        for row in np.flatnonzero(transposed):
+            axes_a, axes_b = ([size for size in shape if size != 1] for shape in (a[row], b[row]))
+            transposed[row] = axes_a != axes_b and sorted(axes_a) == sorted(axes_b)
         return transposed
 
     def _excuse_transposed_squares(self, statistics_error: np.ndarray) -> None:
-        """A square weight that one side stores transposed shows by its call's result agreeing."""
+        """Compare a square weight on statistics if one side seems to store it transposed.
+
+        The signs are that its values are in another order, and its call's result still agrees.
+        """
         reordered = (self.error > UNRELATED / 2) & (statistics_error < 0.1)
         weights = reordered & np.logical_or(*self.both("parameter")) & ~self.alignment.is_output
-        matches = {self.alignment.match_of(line) for line in np.flatnonzero(weights).tolist()}
+        matches = {self.alignment.match_of(row) for row in np.flatnonzero(weights).tolist()}
         forwards = (each for each in matches if each.call.phase == "forward" and each.outputs)
         agreeing = {each for each in forwards if self.error[each.outputs.start] < 0.1}
         if not agreeing:
             return
-        excused = self.alignment.per_line(
+        excused = self.alignment.per_row(
             lambda m: m in agreeing or m.forward in agreeing or m.call.phase == "optimizer", bool
         )
         self.error[reordered & excused] = statistics_error[reordered & excused]
@@ -289,13 +300,18 @@ class _Measuring:
 
 
 def _gradient_slot(slot: str) -> str:
-    role, _, key = slot.partition(".")
+    role, key = parse_slot(slot)
     return f"parameter_grad.{key}" if role == "parameter" else f"output.{key}"
 
 
-def _is_mask_constant(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    found = (low < -0.99 * _MASK_CONSTANTS[0]) & (high < -0.1 * low)
-    sizes = -low[found]
-    is_round = (abs(sizes[:, None] / _MASK_CONSTANTS - 1) < 0.01).any(1)
-    found[found] = is_round | (sizes > _HUGE)
+def _holds_mask(low: np.ndarray, high: np.ndarray, mean: np.ndarray, rms: np.ndarray) -> np.ndarray:
+    """Which tensors hold a mask constant, and not just low values such as log-likelihoods."""
+    found = is_mask_constant(low) & (high < -0.1 * low)
+    low, high, mean, rms = low[found], high[found], mean[found], rms[found]
+    # If every value is either `low` or close to zero, the mean square is `mean * low`.
+    two_levels = (abs(rms**2 / (mean * low) - 1) < 0.05) & (high > 0.1 * low)
+    # A tensor of one value has no second level, so the value must be one that a person chose.
+    exponent = np.log10(-low)
+    chosen = (abs(exponent - exponent.round()) < 0.005) | (low == -dtype_info("float16").largest)
+    found[found] = two_levels | (chosen & (high == low)) | (low < -_HUGE)
     return found

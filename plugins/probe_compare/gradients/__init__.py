@@ -1,0 +1,1 @@
+"""Compares two grad_probe runs. `findings.py` is the entry."""

@@ -1,0 +1,1 @@
+"""Reads the two sides of a comparison of tensors into one form."""
