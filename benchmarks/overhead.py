@@ -2,8 +2,8 @@
 
 Each row is a process of its own, started as a user would. They take turns, one step at a time, and
 a step is compared with the bare steps just before and after it: a shared machine's speed drifts by
-more than most of these overheads. The exit code is 1 if a task fails or changes the weights. A
-missed target is only shown. msprobe is measured where it can be imported.
+more than most of these overheads. The exit code is 1 if a task fails or changes the weights.
+msprobe is measured where it can be imported.
 
 The bare run and the other tools get the allocator settings that the command line gives a script, so
 that a ratio is the probe's own cost. One row shows the bare run without them.
@@ -33,7 +33,6 @@ SCRIPT = WORKLOADS / "in_turns.py"
 class Row:
     name: str
     command: list[object]
-    target: float | None = None
     ours: bool = False
     environment: dict[str, str] = field(default_factory=ALLOCATOR.copy)
     seconds: list[float] = field(default_factory=list)
@@ -80,11 +79,17 @@ class Runner:
         sys.exit(f"{self.row.name} failed:\n{self._errors.read()[-2000:]}")
 
 
-def task(name: str, level: str, target: float | None, outside_steps: bool = False) -> Row:
+def task(name: str, level: str, outside_steps: bool = False) -> Row:
     # Step 0 is part of the warm-up, so no timed step is watched.
     keys = [f"task={name}", f"level={level}", *(["steps=0"] if outside_steps else [])]
     label = f"{name} {level}" + (", outside `steps`" if outside_steps else "")
-    return Row(label, [*probe_command(*keys), SCRIPT, "none"], target, ours=True)
+    return Row(label, [*probe_command(*keys), SCRIPT, "none"], ours=True)
+
+
+def checkup() -> Row:
+    # free_benchmark checks step 0 only, which is part of the warm-up.
+    command = probe_command("task=checkup", "task.free_benchmark.steps=0")
+    return Row("checkup, outside free_benchmark's steps", [*command, SCRIPT, "none"], ours=True)
 
 
 def peer(tool: str) -> Row:
@@ -95,15 +100,16 @@ def all_rows() -> list[Row]:
     levels = ("L0", "L1", "mix") if importlib.util.find_spec("msprobe") else ()
     return [
         Row("bare, default allocator", [sys.executable, SCRIPT, "none"], environment={}),
-        task("overflow_check", "L1", 1.25),
-        task("overflow_check", "mix", 1.30),
-        task("overflow_check", "mix", 1.03, outside_steps=True),
-        task("tensor_check", "L0", 1.15),
-        task("tensor_check", "L1", 1.35),
-        task("tensor_check", "mix", 1.45),
-        task("grad_probe", "L1", 1.05),
-        task("grad_probe", "L2", 1.10),
-        task("free_benchmark", "L1", 3.0),
+        task("overflow_check", "L1"),
+        task("overflow_check", "mix"),
+        task("overflow_check", "mix", outside_steps=True),
+        task("tensor_check", "L0"),
+        task("tensor_check", "L1"),
+        task("tensor_check", "mix"),
+        task("grad_probe", "L1"),
+        task("grad_probe", "L2"),
+        task("free_benchmark", "L1"),
+        checkup(),
         peer("detect_anomaly"),
         *(peer(f"msprobe:{level}") for level in levels),
     ]
@@ -137,16 +143,14 @@ def measure(rows: list[Row], model: str, rounds: int) -> Row:
     return bare
 
 
-def cells(row: Row, bare: Row, with_target: bool) -> list[str]:
-    ratio, spread, target = statistics.median(row.ratios), "", ""
+def cells(row: Row, bare: Row) -> list[str]:
+    ratio, spread = statistics.median(row.ratios), ""
     if row is not bare:
         low, _, high = statistics.quantiles(row.ratios)
         spread = f"{low:.2f} to {high:.2f}"
-    if row.target and with_target:
-        target = f"{row.target:.2f}x, {'met' if ratio <= row.target else 'missed'}"
     weights = "same" if row.weights == bare.weights else "CHANGED"
     step = f"{1e3 * statistics.median(row.seconds):.0f} ms"
-    return [row.name, step, f"{ratio:.2f}x", spread, target, weights]
+    return [row.name, step, f"{ratio:.2f}x", spread, weights]
 
 
 def main() -> None:
@@ -161,11 +165,10 @@ def main() -> None:
         rows = [row for row in all_rows() if any(part in row.name for part in args.rows)]
         if not rows:
             parser.error(f"--rows matches none of: {'; '.join(row.name for row in all_rows())}")
-        reference = model == "reference"
         bare = measure(rows, model, max(args.rounds, 2))
         print(f"The {model} model, `{' '.join(['gpt2_steps.py', *MODELS[model]])}`:\n")
-        columns = ["run", "step", "ratio", "quartiles", "target", "weights"]
-        print_table(columns, [cells(row, bare, reference) for row in (bare, *rows)])
+        columns = ["run", "step", "ratio", "quartiles", "weights"]
+        print_table(columns, [cells(row, bare) for row in (bare, *rows)])
         sound &= all(row.weights == bare.weights for row in rows if row.ours)
     sys.exit(0 if sound else 1)
 

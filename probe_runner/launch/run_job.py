@@ -43,7 +43,7 @@ def run_job(
             return multinode.run_node(request, node, rendezvous.size, signals)
         ending = supervise(request.command, folder, folder / files.LOG, signals)
         return report_job(folder, ending, signals)
-    except (UsageError, OSError) as error:  # Too late for a refusal: the command has run.
+    except (UsageError, OSError) as error:  # The command has run, so this is not exit code 2.
         say(f"Cannot finish the job in {folder}. {error}")
         return ExitCode.FAILED
 

@@ -1,1 +1,1 @@
-"""The only code that knows the format of a run's folder."""
+"""Writes and reads a run's folder."""

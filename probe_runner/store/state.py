@@ -10,7 +10,8 @@ class ProcessState:
 
     `status` ends as `finished`, `stopped` (by the task), `raised`, `interrupted` or `probe_failed`.
     `seen` counts events of any step, and `observed` those that passed the filters.
-    `unmatched` holds notes that count only if every process has them.
+    `unmatched` names the patterns that matched nothing here. One is reported only if it matched in
+    no process.
     """
 
     rank: int = 0

@@ -38,7 +38,8 @@ class TableWriter:
 
     def append(self, row: Sequence[Any] | Mapping[str, Any]) -> None:
         """Add one row: a value or None for each column, in their order or by their names."""
-        if not isinstance(row, tuple) and isinstance(row, Mapping):  # The first test is quicker.
+        # Most rows are tuples, and testing for one is much quicker than testing for a Mapping.
+        if not isinstance(row, tuple) and isinstance(row, Mapping):
             row = [row[column] for column in self._schema.names]
         self._rows.append(row)
         if len(self._rows) >= BATCH_ROWS:
@@ -62,7 +63,11 @@ class TableWriter:
             self._size += piece.size
 
     def seal(self) -> dict[str, Any]:
-        """What has been written, by which a reader tells a damaged file from a killed job."""
+        """The size and checksum so far.
+
+        A reader ignores bytes beyond the size, which a killed job may leave, and takes a shorter
+        file or another checksum for damage.
+        """
         self._sealed_size = self._size
         return {"bytes": self._size, "xxh3": self._digest.hexdigest()}
 

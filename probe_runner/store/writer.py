@@ -29,7 +29,11 @@ class ProcessWriter:
         self._next_heartbeat = 0.0
 
     def folder(self) -> Path:
-        """Created at the first write: a launcher leaves none, and a rank is known by then."""
+        """This process's folder.
+
+        It is created at the first write. The process knows its rank by then, and a launcher such
+        as torchrun, which writes nothing, leaves no folder.
+        """
         if self._folder is None:
             self._identify(self.state)
             self._folder = _claim(self.run_folder, self.state.rank)
@@ -63,7 +67,7 @@ class ProcessWriter:
         self._findings.clear()
 
     def is_behind(self) -> bool:
-        """Whether a kill would lose something. Quick steps that add nothing need no write."""
+        """Whether there is new data, or the stored state is more than a heartbeat old."""
         changed = self._findings_changed or any(table.is_behind() for table in self._tables)
         return changed or time.monotonic() > self._next_heartbeat
 
@@ -84,11 +88,11 @@ class ProcessWriter:
     def write_failure(self) -> None:
         try:
             self.write_state()
-        except OSError:  # The disk itself is the failure, so the terminal is all that is left.
+        except OSError:  # The failure cannot be stored, so print it.
             print(f"probe_runner failed. {self.state.error}", file=sys.stderr)
 
     def request_stop(self, step: int) -> None:
-        """Tell the other ranks and the parent through the disk: the probe adds no collective."""
+        """Ask the other ranks to stop. This uses a file, as a collective could hang the script."""
         if self.stop_step() is None:
             files.write_text(self.run_folder / files.STOP, str(step))
 
@@ -101,7 +105,7 @@ class ProcessWriter:
 
 
 def _claim(run_folder: Path, rank: int) -> Path:
-    # A restarted rank, or a second script of one command, must overwrite nothing.
+    # A restarted rank, or a second script of one command, gets a new folder: rank0.1, rank0.2 ...
     for repeat in itertools.count():
         folder = run_folder / (f"rank{rank}.{repeat}" if repeat else f"rank{rank}")
         with contextlib.suppress(FileExistsError):
