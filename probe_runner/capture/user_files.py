@@ -4,7 +4,8 @@ import importlib.util
 import os
 import sysconfig
 from functools import cache
-from pathlib import PurePath
+
+from probe_runner.results.findings import is_installed
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = _PACKAGE + "demo.py"
@@ -22,10 +23,6 @@ def is_user_file(file: str) -> bool:
 
 def is_own_file(file: str) -> bool:
     return file.startswith(_PACKAGE) and file != _DEMO
-
-
-def is_installed(file: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
 
 
 @cache

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from probe_runner.capture.user_files import is_installed
 from probe_runner.errors import UsageError
-from probe_runner.results.findings import SEVERITIES, Finding
+from probe_runner.results.findings import SEVERITIES, Finding, is_installed
 from probe_runner.store.run import Run
 
 # Control characters, bidirectional overrides, and what UTF-8 or XML cannot hold.

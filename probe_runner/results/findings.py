@@ -5,6 +5,7 @@ import linecache
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from probe_runner.config.schema import known_fields
@@ -84,6 +85,10 @@ def site_details(file: str | None, line: int | None, stack: Sequence[Any] = ()) 
     around = range(max(line - 3, 1), min(line + 2, len(lines)) + 1)
     excerpt = [(number, lines[number - 1].rstrip()[:400]) for number in around]
     return {"source": lines[line - 1].strip()[:400], "excerpt": excerpt, "stack": list(stack)}
+
+
+def is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
 
 
 def merge_by_site(

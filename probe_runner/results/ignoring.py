@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from probe_runner.capture.user_files import is_installed
 from probe_runner.config.ignore import IgnoreEntry
 from probe_runner.config.schema import suggestion
-from probe_runner.results.findings import Finding
+from probe_runner.results.findings import Finding, is_installed
 
 
 class Ignores:
