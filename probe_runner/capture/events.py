@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -127,11 +127,28 @@ class Call:
         self.args, self.kwargs, self.written = (), {}, ()
 
 
+class MasterCopy(NamedTuple):
+    """Where a trainer keeps this rank's values of a model's parameter, for its optimizer.
+
+    They are `numel` values of the flattened `master`, from `start`. `shape` is the whole
+    parameter's, of which `shards` ranks hold a piece. `home` is the first rank of their group.
+    """
+
+    parameter: torch.Tensor
+    master: torch.Tensor
+    start: int
+    numel: int
+    shape: Sequence[int]
+    shards: int = 1
+    home: int | None = None
+
+
 @dataclass
 class Update:
     """An optimizer's step. `grad_scale` is set when a fused optimizer unscales by itself.
 
     If it is `hideable`, `before_update` may set `hidden`, and then gets none of its calls.
+    Under DeepSpeed and Megatron-LM, `copies` says which parameters its tensors stand for.
     """
 
     optimizer: torch.optim.Optimizer
@@ -140,6 +157,7 @@ class Update:
     grad_scale: torch.Tensor | None = None
     hideable: bool = False
     hidden: bool = False
+    copies: Sequence[MasterCopy] = ()
 
     def parameters(self) -> Iterator[torch.Tensor]:
         for group in self.optimizer.param_groups:
@@ -158,7 +176,7 @@ class Handlers:
     after_module                 every module's forward, whatever the level and the filters
     before_backward              with the tensors that it starts from
     after_backward
-    before_update, after_update  around an optimizer's step, one that a GradScaler skips too;
+    before_update, after_update  around an optimizer's step, a skipped one too;
                                  at `before_update` the gradients are about to be applied
     step_end                     with the step's number; again if a second optimizer reopens the
                                  step, and for the last, unfinished step

@@ -16,7 +16,10 @@ _WRAPPED_CHILD = {
     "OptimizedModule": "_orig_mod",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "ActivationWrapper": "_checkpoint_wrapped_module",
+    "DeepSpeedEngine": "module",
+    "Float16Module": "module",
 }
+_WRAPPER_PACKAGES = ("torch.", "deepspeed.", "megatron.")
 
 
 class ModulePaths:
@@ -90,13 +93,15 @@ class ModulePaths:
 
 
 def wrapped_child(module: object) -> str | None:
-    """The name under which one of torch's wrappers holds its model."""
+    """The name under which a known wrapper holds its model."""
     return _wrapped_child(type(module))  # type: ignore[arg-type]
 
 
 @cache
 def _wrapped_child(kind: Any) -> str | None:
-    known = (base.__name__ for base in kind.__mro__ if base.__module__.startswith("torch."))
+    known = (
+        each.__name__ for each in kind.__mro__ if each.__module__.startswith(_WRAPPER_PACKAGES)
+    )
     return next((_WRAPPED_CHILD[name] for name in known if name in _WRAPPED_CHILD), None)
 
 

@@ -19,6 +19,7 @@ from probe_runner.capture.steps import Clock
 from probe_runner.config.patterns import Ranges
 from probe_runner.config.settings import Settings
 from probe_runner.ops.info import OpInfo
+from probe_runner.tensors.nested import tensors_in
 
 _KINDS = {"L0": ("module",), "L1": ("api",), "L2": ("kernel",), "mix": ("module", "api")}
 
@@ -127,6 +128,15 @@ class Tracker:
     def add_optimizer(self, optimizer: Any) -> None:
         self.optimizers[id(optimizer)] = optimizer
         self.clock.optimizers.add(id(optimizer))
+
+    def notice_forward(self, info: OpInfo, args: Any) -> None:
+        """With neither module nor optimizer, a step begins when a weight enters a new graph."""
+        builds = info.role in ("compute", "view", "copy", "move") and info.name != "detach"
+        if builds and torch.is_grad_enabled() and self.clock.waits_for_optimizer:
+            has_weight = any(each.requires_grad and each.is_leaf for each in tensors_in(args))
+            if has_weight and not self.in_backward():
+                self.clock.after_backward = False
+                self.clock.end_step()
 
     def in_backward(self) -> bool:
         return _graph_task() != -1

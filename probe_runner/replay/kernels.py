@@ -101,8 +101,8 @@ class ModuleRerun(Rerun):
     def _place(self, value: Any, copies: dict[int, Tensor]) -> Any:
         if not isinstance(value, Tensor):
             return value
+        require_plain(value)
         if value not in self._numbers:
-            require_plain(value)
             if id(value) not in copies:
                 copies[id(value)] = value.detach().clone()
             self._add_input(value, copies[id(value)])

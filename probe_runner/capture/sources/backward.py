@@ -37,7 +37,7 @@ class BackwardSource:
                 return self._run(original, roots, args, kwargs)
             tracker.guarded(self._begin, roots)
             result = self._run(original, roots, args, kwargs)
-            tracker.guarded(self._end)
+            tracker.guarded(self._end, args[1])  # The engine's `keep_graph`.
             return result
 
         return run_backward
@@ -61,9 +61,12 @@ class BackwardSource:
         tensors = [root for root in roots if isinstance(root, torch.Tensor)]
         tracker.announce(tracker.bus.before_backward, tensors)
 
-    def _end(self) -> None:
+    def _end(self, keeps_graph: bool) -> None:
         tracker = self._tracker
         self._gradients.finish_all(emit=tracker.watching)
         tracker.backwards.clear()
         tracker.clock.after_backward = tracker.thread.module is None
+        tracker.clock.backward_ends(is_last=tracker.clock.after_backward and not keeps_graph)
         tracker.announce(tracker.bus.after_backward)
+        if tracker.clock.awaits_forward and not tracker.watching:
+            tracker.clock.end_step()  # No call is seen now, and the next step may be a chosen one.

@@ -97,7 +97,9 @@ class ApiSource(TorchFunctionMode):
         tracker = self._tracker
         if not tracker.watching or tracker.thread.busy:
             return None
-        if not (tracker.bus.wants_calls or tracker.bus.wants_kernels):
+        if tracker.clock.awaits_forward:
+            tracker.guarded(tracker.notice_forward, label.info, args)
+        if not (tracker.watching and (tracker.bus.wants_calls or tracker.bus.wants_kernels)):
             return None
         # What a custom function computes in its backward belongs to that backward's record.
         if tracker.in_backward() and tracker.thread.call is None and not torch.is_grad_enabled():

@@ -94,6 +94,10 @@ class KernelSource(TorchDispatchMode):
         kernel = self._kernels[id(func)]
         if kernel is None or _dispatch_mode(_FAKE) is not None:
             return None
+        if tracker.clock.awaits_forward:
+            tracker.notice_forward(kernel.info, args)
+            if not tracker.watching:
+                return None
         bus = tracker.bus
         recorded = self._named_by_kernel and bus.wants_calls
         if kernel.is_view and not (recorded or bus.before_view or bus.after_view):

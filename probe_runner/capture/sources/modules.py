@@ -88,7 +88,9 @@ class ModuleSource:
         tracker.modules_called += 1
         tracker.seen += 1
         self._optimizers.model_called(module)
-        tracker.clock.model_called()
+        # Looking for a parameter takes time, and matters only until there is an optimizer.
+        is_model = tracker.clock.waits_for_optimizer and next(module.parameters(), None) is not None
+        tracker.clock.model_called(id(module) if is_model else None, torch.is_grad_enabled())
         tracker.owner.model_called()
         tracker.refresh()
 

@@ -1,11 +1,13 @@
-"""Optimizer steps, with their closures, and the steps that a GradScaler skips."""
+"""Optimizer steps, with their closures, and the steps that are skipped."""
 
+import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -18,10 +20,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from probe_runner.capture.events import Update
+from probe_runner.capture.events import MasterCopy, Update
 from probe_runner.capture.graph_recording import is_tracing
+from probe_runner.capture.import_hook import AfterImport
 from probe_runner.capture.patches import wrap
 from probe_runner.capture.tracker import Tracker
+from probe_runner.capture.trainers import TRAINERS, Trainer, inner_optimizer
+from probe_runner.tensors.access import readable, unobserved
 
 
 @dataclass
@@ -34,10 +39,20 @@ class _Running:
     thread: int = field(default_factory=threading.get_ident)
 
 
+@dataclass
+class _TrainerStep:
+    """A trainer's step in progress. The updates inside it do not end the step."""
+
+    optimizer: Optimizer
+    copies: Sequence[MasterCopy] = ()
+    updated: bool = False
+
+
 class OptimizerSource:
     def __init__(self, tracker: Tracker, earlier: list[Optimizer]) -> None:
         self._tracker = tracker
         self._running: _Running | None = None
+        self._trainer_step: _TrainerStep | None = None
         self._earlier = [weakref.ref(optimizer) for optimizer in earlier]
         tracker.optimizers.update({id(each): each for each in earlier})
 
@@ -46,6 +61,12 @@ class OptimizerSource:
         undo.callback(register_optimizer_step_post_hook(self._after_step).remove)
         wrap(undo, Optimizer, "__init__", self._init_wrapper)
         wrap(undo, torch.amp.GradScaler, "step", self._scaler_wrapper)
+        wrap(undo, Optimizer, "zero_grad", self._clearing_wrapper)
+        wrap(undo, torch.nn.Module, "zero_grad", self._clearing_wrapper)
+        for trainer in TRAINERS:
+            hook = AfterImport(trainer.module, partial(self._wrap_trainer, trainer, undo))
+            undo.callback(hook.remove)
+            hook.install()
 
     def model_called(self, module: torch.nn.Module) -> None:
         self._forget_failed_step()
@@ -54,8 +75,7 @@ class OptimizerSource:
         # An optimizer from before the probe counts only if it trains a model that runs under it.
         own = {id(parameter) for parameter in module.parameters()}
         for reference in list(self._earlier):
-            groups = getattr(reference(), "param_groups", ())
-            if any(id(parameter) in own for group in groups for parameter in group["params"]):
+            if any(id(parameter) in own for parameter in _held_by(reference())):
                 self._tracker.add_optimizer(reference())
                 self._earlier.remove(reference)
 
@@ -79,13 +99,17 @@ class OptimizerSource:
         running = self._running = _Running(optimizer, sys._getframe(1))
         self._tracker.thread.optimizing = True
         self._tracker.add_optimizer(optimizer)
-        self._tracker.guarded(self._tracker.clock.update_begins, id(optimizer))
+        if self._trainer_step is None:
+            self._tracker.guarded(self._update_begins, optimizer)
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._around(kwargs["closure"], running)}
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._around(args[1], running), *args[2:]), kwargs
         self._tracker.guarded(self._gradients_ready, running)
         return None
+
+    def _update_begins(self, optimizer: Optimizer) -> None:
+        self._tracker.clock.update_begins(id(optimizer), set(map(id, _held_by(optimizer))))
 
     def _around(self, closure: Callable[..., Any], running: _Running) -> Callable[..., Any]:
         """Lightning and LBFGS run forward and backward inside the step, through its closure."""
@@ -110,6 +134,10 @@ class OptimizerSource:
             skipped = bool(found_inf.any())
         hideable = not skipped and self._is_hideable(optimizer)
         update = running.update = Update(optimizer, tracker.clock.step, skipped, scale, hideable)
+        if self._trainer_step is not None:
+            held = set(map(id, _held_by(optimizer)))
+            copies = self._trainer_step.copies
+            update.copies = [each for each in copies if skipped or id(each.master) in held]
         tracker.seen += 1
         if tracker.watching:
             tracker.bus.announce_update(update)
@@ -120,6 +148,7 @@ class OptimizerSource:
         """Whether no code of the user's runs in the update, and no name or filter depends on it."""
         tracker = self._tracker
         ends_step = tracker.settings.step_on == "auto" and len(tracker.optimizers) == 1
+        ends_step &= self._trainer_step is None
         if not ends_step or tracker.filters_calls or tracker.in_backward():
             return False
         ours_only = len(_global_optimizer_pre_hooks) == len(_global_optimizer_post_hooks) == 1
@@ -131,7 +160,7 @@ class OptimizerSource:
             return
         running = self._running
         if running is not None and running.frame is sys._getframe(1):
-            self._running, self._tracker.thread.optimizing = None, False
+            self._running, self._tracker.thread.optimizing = None, self._trainer_step is not None
             self._tracker.guarded(self._finish, running)
 
     def _finish(self, running: _Running, skipped: bool = False) -> None:
@@ -140,7 +169,10 @@ class OptimizerSource:
         tracker.updates += 1
         tracker.announce(tracker.bus.after_update, update)
         tracker.bus.stop_hiding()
-        tracker.clock.update_ends(id(running.optimizer))
+        if self._trainer_step is None:
+            tracker.clock.update_ends(id(running.optimizer))
+        else:
+            self._trainer_step.updated = True
 
     def _forget_failed_step(self) -> None:
         """torch runs no post-hook for a step that raises, and the script may carry on."""
@@ -163,7 +195,7 @@ class OptimizerSource:
             try:
                 result = original(scaler, optimizer, *args, **kwargs)
             finally:
-                tracker.thread.optimizing = False
+                tracker.thread.optimizing = self._trainer_step is not None
             if tracker.updates == updates:
                 tracker.guarded(self._scaler_finished, scaler, optimizer)
             return result
@@ -172,5 +204,80 @@ class OptimizerSource:
 
     def _scaler_finished(self, scaler: Any, optimizer: Optimizer) -> None:
         found = scaler._found_inf_per_device(optimizer).values()
-        self._tracker.clock.update_begins(id(optimizer))
-        self._finish(_Running(optimizer, sys._getframe()), any(flag.item() for flag in found))
+        self._unseen_update(optimizer, any(flag.item() for flag in found))
+
+    def _unseen_update(self, optimizer: Optimizer, skipped: bool) -> None:
+        """Announce a step in which `optimizer.step` was not called."""
+        if self._trainer_step is None:
+            self._tracker.clock.update_begins(id(optimizer))
+        self._finish(_Running(optimizer, sys._getframe()), skipped)
+
+    def _clearing_wrapper(self, original: Callable[..., None]) -> Callable[..., None]:
+        def zero_grad(holder: Any, /, *args: Any, **kwargs: Any) -> None:
+            if not self._ignored() and self._tracker.clock.has_gradients:
+                self._tracker.guarded(self._gradients_cleared, holder)
+            return original(holder, *args, **kwargs)
+
+        return zero_grad
+
+    def _gradients_cleared(self, holder: Optimizer | torch.nn.Module) -> None:
+        """A loop that throws non-finite gradients away, without applying them, skips a step."""
+        tracker = self._tracker
+        in_use = [
+            each for key, each in tracker.optimizers.items() if key in tracker.clock.optimizers
+        ]
+        if not in_use or self._running or self._trainer_step or tracker.in_backward():
+            return
+        tensors = _held_by(holder) if isinstance(holder, Optimizer) else list(holder.parameters())
+        if _has_non_finite_gradient(tensors):
+            cleared = set(map(id, tensors))
+            owners = (each for each in in_use if not cleared.isdisjoint(map(id, _held_by(each))))
+            self._unseen_update(next(owners, in_use[-1]), skipped=True)
+
+    def _wrap_trainer(self, trainer: Trainer, undo: ExitStack) -> None:
+        for name in trainer.classes:
+            # Another version may lack it. Its steps are then followed like any other script's.
+            kind = getattr(sys.modules[trainer.module], name, None)
+            if hasattr(kind, trainer.method):
+                wrap(undo, kind, trainer.method, partial(self._trainer_wrapper, trainer))
+
+    def _trainer_wrapper(self, trainer: Trainer, original: Callable[..., Any]) -> Any:
+        tracker = self._tracker
+
+        def take_step(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            optimizer = None if self._ignored() else inner_optimizer(owner)
+            if optimizer is None or self._trainer_step is not None:
+                return original(owner, *args, **kwargs)
+            step = self._trainer_step = _TrainerStep(optimizer)
+            try:
+                tracker.thread.optimizing = True
+                tracker.guarded(self._trainer_begins, step, trainer.copies(owner))
+                result = original(owner, *args, **kwargs)
+                tracker.guarded(self._trainer_ends, step)
+                return result
+            finally:
+                self._trainer_step, tracker.thread.optimizing = None, False
+
+        return take_step
+
+    def _trainer_begins(self, step: _TrainerStep, copies: Iterable[MasterCopy]) -> None:
+        self._tracker.clock.update_begins(id(step.optimizer))
+        if self._tracker.watching:
+            step.copies = list(copies)
+
+    def _trainer_ends(self, step: _TrainerStep) -> None:
+        if not step.updated:
+            self._unseen_update(step.optimizer, skipped=True)
+        self._tracker.clock.update_ends(id(step.optimizer))
+
+
+def _held_by(optimizer: Optimizer | None) -> list[torch.Tensor]:
+    return [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
+
+
+def _has_non_finite_gradient(tensors: Iterable[torch.Tensor]) -> bool:
+    read = [readable(each.grad) for each in tensors if each.grad is not None]
+    gradients = [each for each in read if each is not None and each.numel()]
+    with unobserved():
+        largest = torch.nn.utils.get_total_norm(gradients, math.inf)
+        return not math.isfinite(largest.item())
