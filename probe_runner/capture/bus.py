@@ -25,6 +25,7 @@ class Subscriber:
     steps: Ranges
     on_failure: Callable[[Exception], None]
     handlers: list[Handlers] = field(default_factory=list)
+    has_own_steps: bool = False
     failed: bool = False
     hides_update: bool = False
     observed: int = 0

@@ -39,6 +39,8 @@ def install_capture(tracker: Tracker, undo: ExitStack, existing_objects: bool) -
         tracker.filters_calls = tracker.selection.filters
         install_compile_policy(tracker, undo)
         _install_modes(tracker, runner, undo)
+    if isinstance(tracker.settings.first_step, int):
+        tracker.begin_at(tracker.settings.first_step)
     tracker.refresh()
 
 

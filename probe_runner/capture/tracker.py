@@ -23,6 +23,11 @@ from probe_runner.tensors.nested import tensors_in
 
 _KINDS = {"L0": ("module",), "L1": ("api",), "L2": ("kernel",), "mix": ("module", "api")}
 
+_NO_STEP_COUNT = (
+    "first_step=auto found no count of earlier steps in an optimizer's state, so steps count "
+    "from 0. For a resumed run, give the number: first_step=N."
+)
+
 _no_torch_function = torch._C.DisableTorchFunction
 _graph_task = torch._C._current_graph_task_id
 
@@ -71,6 +76,8 @@ class Tracker:
         self._steps = Ranges("steps", settings.steps)
         self._ranks = Ranges("ranks", settings.ranks)
         self._lock = threading.RLock()
+        self.first_step = 0
+        self._seeks_first_step = settings.first_step == "auto"
 
     def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         """Run the probe's own code. Its errors end the observation and never reach the user's."""
@@ -104,12 +111,30 @@ class Tracker:
 
     def refresh(self) -> None:
         """Start or stop watching, as the step and the rank now demand."""
+        if self._seeks_first_step:
+            self._seek_first_step()
         self.world.refreshed()
         self.watching = self._is_chosen() and self.running and self.interruption is None
         self.bus.choose(self.clock.step)
         # Autograd restores the mode stacks after each node, so a switch in a backward is lost.
         if not self.in_backward():
             self._switch_modes()
+
+    def begin_at(self, step: int) -> None:
+        """Give the current step this number, as the first of a resumed run."""
+        self.first_step = self.clock.step = step
+        for subscriber in self.bus.subscribers:
+            if subscriber.has_own_steps:
+                subscriber.steps = subscriber.steps.resumed_at(step)
+
+    def _seek_first_step(self) -> None:
+        """A checkpoint may be loaded at any time before the first update."""
+        if self.updates:
+            self._seeks_first_step = False
+            self.owner.note(_NO_STEP_COUNT)
+        elif taken := max(map(_steps_taken, self.optimizers.values()), default=0):
+            self._seeks_first_step = False
+            self.begin_at(taken)
 
     def _switch_modes(self) -> None:
         bus = self.bus
@@ -195,6 +220,15 @@ class Tracker:
     def _step_ends(self, step: int) -> None:
         # Not `watching`: a stop clears that, and the tasks still need the end of that step.
         if self.running and self._is_chosen():
-            self.bus.end_step(step, was_begun=step < max(self.clock.steps_begun, 1))
+            self.bus.end_step(
+                step, was_begun=step == self.first_step or step < self.clock.steps_begun
+            )
         self.nodes.age()
         self.owner.step_ended(step)
+
+
+def _steps_taken(optimizer: Any) -> int:
+    """Most optimizers count their steps for each parameter, and some for each group."""
+    states = [*getattr(optimizer, "state", {}).values(), *getattr(optimizer, "param_groups", ())]
+    counts = [each["step"] for each in states if isinstance(each, dict) and "step" in each]
+    return int(max(counts, default=0))

@@ -19,6 +19,7 @@ _MEANINGS = {
     "steps": "steps to watch, as in 'steps=[0,10-12]'; all if empty",
     "ranks": "ranks to watch, written like steps",
     "step_on": "auto (each optimizer step), forward or manual",
+    "first_step": "number of a resumed run's first step; auto asks the optimizer",
     "scope": "two record names: an inclusive window in execution order",
     "include": "patterns on record names, with * as wildcard",
     "exclude": "the same; it wins over include",

@@ -47,6 +47,14 @@ class Ranges:
     def __contains__(self, number: int) -> bool:
         return not self.spans or any(low <= number <= high for low, high in self.spans)
 
+    def resumed_at(self, first: int) -> "Ranges":
+        """A copy in which the ranges that lie before `first` count from it."""
+        moved = Ranges("", ())
+        moved.spans = [
+            (low + first, high + first) if high < first else (low, high) for low, high in self.spans
+        ]
+        return moved
+
     def nth(self, index: int) -> int | None:
         """The number at this place, counting from 0. None if there are fewer."""
         start = 0

@@ -44,6 +44,7 @@ class Settings:
     output_dir: str = "outputs"
     fail_on: str = "high"
     ignore: list[str] = field(default_factory=list)
+    first_step: Any = 0
 
     def __post_init__(self) -> None:
         self.level = one_of("level", self.level, LEVELS)
@@ -54,6 +55,7 @@ class Settings:
         Ranges("ranks", self.ranks)
         for entry in self.ignore:
             IgnoreEntry.parse(entry)
+        self.first_step = _first_step(self.first_step)
         self._check_numbers()
         self._check_names()
 
@@ -82,3 +84,10 @@ class Settings:
                     f"scope: {name!r} is not a record name of level {self.level}. "
                     f"Those look like {example}."
                 )
+
+
+def _first_step(value: Any) -> int | str:
+    text = str(0 if value is None else value).strip().lower()
+    if text != "auto" and not re.fullmatch(r"[0-9]{1,18}", text):
+        raise UsageError(f"first_step: {value!r} is no step. Use a number from 0, or auto.")
+    return text if text == "auto" else int(text)

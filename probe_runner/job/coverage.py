@@ -47,12 +47,18 @@ def member_notes(member: Run, whole: Run) -> list[str]:
     """Notes on what one member task did not observe, without those that the whole job has."""
     if member.settings.steps == whole.settings.steps:
         return _task_notes(member)
-    steps = max((process.state.steps for process in member.processes), default=0)
-    own, common = Ranges("steps", member.settings.steps), Ranges("steps", whole.settings.steps)
-    watched = [step for step in range(steps) if step in own and step in common]
+    steps = _steps_run(member)
+    own = Ranges("steps", member.settings.steps).resumed_at(steps.start)
+    watched = [step for step in steps if step in own and step in Ranges("", whole.settings.steps)]
     which = f"step{'s' * (len(watched) > 1)} {spans(watched)}" if watched else "no step"
-    note = f"It checked {which} of the run's {steps:,}. task.{member.task}.steps chooses others."
-    return [note, *_task_notes(member)]
+    note = f"It checked {which} of the run's {len(steps):,}."
+    return [f"{note} task.{member.task}.steps chooses others.", *_task_notes(member)]
+
+
+def _steps_run(run: Run) -> range:
+    states = [process.state for process in run.processes]
+    first = min((state.first_step for state in states), default=0)
+    return range(first, max((state.steps for state in states), default=0))
 
 
 def _task_notes(run: Run) -> list[str]:
@@ -71,7 +77,8 @@ def coverage_notes(run: Run) -> list[str]:
     if missing := _missing_ranks(run):
         notes.append(f"No data came from rank {spans(missing)}.")
     notes += [
-        f"Rank {state.rank} ended without closing its data, which covers {state.steps} steps."
+        f"Rank {state.rank} ended without closing its data, "
+        f"which covers {state.steps - state.first_step} steps."
         for state in states
         if state.status == "running"
     ]
@@ -98,11 +105,12 @@ def _filter_notes(run: Run) -> list[str]:
     values = {key: getattr(run.settings, key) for key in keys}
     used = [f"{key}=[{','.join(map(str, value))}]" for key, value in values.items() if value]
     notes = [f"Only what {' '.join(used)} selects was observed."] if used else []
-    last_step = max((process.state.steps for process in run.processes), default=0)
-    for key, count in (("steps", last_step), ("ranks", _world_size(run))):
-        beyond = [low for low, _ in Ranges(key, values[key]).spans if low >= max(count, 1)]
-        if beyond:
-            notes.append(f"{key}: the run had {count}, so {spans(beyond)} matched nothing.")
+    for key, had in (("steps", _steps_run(run)), ("ranks", range(_world_size(run)))):
+        end = max(had.stop, had.start + 1)
+        chosen = Ranges(key, values[key]).spans
+        if outside := [low for low, high in chosen if low >= end or high < had.start]:
+            count = f"{len(had)}, from {had.start}" if had.start else len(had)
+            notes.append(f"{key}: the run had {count}, so {spans(outside)} matched nothing.")
     return notes
 
 

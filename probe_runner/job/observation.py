@@ -158,6 +158,7 @@ class Observation:
         world = tracker.world.refreshed()
         state.rank, state.world_size, state.distributed = world.rank, world.size, world.distributed
         state.steps, state.seen = tracker.clock.steps_begun, tracker.seen
+        state.first_step = tracker.first_step
         state.modules_called, state.updates = tracker.modules_called, tracker.updates
         if not state.runtime or tracker.closing:
             state.runtime = describe_runtime()

@@ -32,6 +32,7 @@ class RunningTask:
         self._describe_process = describe
         self._is_member = is_member
         self._subscriber = Subscriber(Ranges("steps", job.settings.steps), self._failed)
+        self._subscriber.has_own_steps = job.settings.steps != tracker.settings.steps
         self._context = contextlib.ExitStack()
         tracker.bus.subscribers.append(self._subscriber)
 

@@ -9,6 +9,7 @@ class ProcessState:
     """Rewritten at each step's end, so it still says `running` after a kill.
 
     `status` ends as `finished`, `stopped` (by the task), `raised`, `interrupted` or `probe_failed`.
+    `steps` is one more than the number of the last step that began.
     `seen` counts events of any step, and `observed` those that passed the filters.
     `unmatched` names the patterns that matched nothing here. One is reported only if it matched in
     no process.
@@ -20,6 +21,7 @@ class ProcessState:
     status: str = "running"
     error: str | None = None
     watches_calls: bool = False
+    first_step: int = 0
     steps: int = 0
     observed_steps: int = 0
     modules_called: int = 0

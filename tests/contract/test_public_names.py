@@ -61,6 +61,7 @@ def test_common_keys_and_their_defaults():
         "output_dir": "outputs",
         "fail_on": "high",
         "ignore": [],
+        "first_step": 0,
         "demo": "faulty",
     }
 
