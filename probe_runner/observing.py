@@ -1,6 +1,6 @@
 """What a plugin may import to watch a run and read its tensors. Importing it loads torch."""
 
-from probe_runner.capture.events import Call, Update
+from probe_runner.capture.events import Call, FunctionCall, Update
 from probe_runner.capture.sites import Site
 from probe_runner.job.session import Session
 from probe_runner.replay.call import Rerun, Skip
@@ -15,6 +15,7 @@ from probe_runner.tensors.summary import Summary
 
 __all__ = [
     "Call",
+    "FunctionCall",
     "Guard",
     "Rerun",
     "Session",

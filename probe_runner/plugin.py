@@ -11,7 +11,7 @@ from probe_runner.ops.dtypes import dtype_info, is_mask_constant
 from probe_runner.ops.info import OpInfo, op_info
 from probe_runner.ops.names import parse_record, parse_slot
 from probe_runner.report.spreadsheet import write_csv
-from probe_runner.results.findings import Finding, merge_by_site, site_details
+from probe_runner.results.findings import Finding, is_installed, merge_by_site, site_details
 from probe_runner.results.sections import (
     BarChart,
     Heading,
@@ -42,6 +42,7 @@ __all__ = [
     "dtype_info",
     "escaped",
     "hookimpl",
+    "is_installed",
     "is_mask_constant",
     "is_user_file",
     "load_run",

@@ -44,6 +44,10 @@ class Subscriber:
     def watches_calls(self) -> bool:
         return self.wants_calls or self.wants_kernels
 
+    @property
+    def needs_modes(self) -> bool:
+        return self.watches_calls or any(each.after_function for each in self.handlers)
+
 
 Listeners = tuple[tuple[Subscriber, Callable[..., None]], ...]
 
@@ -63,6 +67,7 @@ class Bus:
     before_view: Listeners
     after_view: Listeners
     after_module: Listeners
+    after_function: Listeners
     before_backward: Listeners
     after_backward: Listeners
     before_update: Listeners
@@ -95,7 +100,7 @@ class Bus:
         self.wants_kernels = bool(self.before_kernel or self.after_kernel)
 
     def _listeners(self, event: str, views_only: bool = False) -> Listeners:
-        can_be_hidden = event in _CALL_EVENTS or event in _KERNEL_EVENTS
+        can_be_hidden = event in (*_CALL_EVENTS, *_KERNEL_EVENTS, "after_function")
         return tuple(
             (subscriber, getattr(handlers, event))
             for subscriber in self.active

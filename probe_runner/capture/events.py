@@ -127,6 +127,21 @@ class Call:
         self.args, self.kwargs, self.written = (), {}, ()
 
 
+class FunctionCall(NamedTuple):
+    """A call of a torch function, without the name, site and backward that make a `Call` costly.
+
+    Reading and setting a tensor's attribute count too: their `op` is `grad` and `grad=`, say.
+    `module` is the innermost module that is running, if any.
+    """
+
+    op: str
+    func: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Any
+    module: torch.nn.Module | None
+
+
 class MasterCopy(NamedTuple):
     """Where a trainer keeps this rank's values of a model's parameter, for its optimizer.
 
@@ -174,6 +189,8 @@ class Handlers:
     after_unselected             that needs the forward of a selected backward
     before_kernel, after_kernel  every ATen kernel, whatever the level and the filters
     after_module                 every module's forward, whatever the level and the filters
+    after_function               every torch function outside backward passes and updates,
+                                 whatever the level and the filters
     before_backward              with the tensors that it starts from
     after_backward
     before_update, after_update  around an optimizer's step, a skipped one too;
@@ -190,6 +207,7 @@ class Handlers:
     before_kernel: Callable[[Call], None] | None = None
     after_kernel: Callable[[Call], None] | None = None
     after_module: Callable[[Call], None] | None = None
+    after_function: Callable[[FunctionCall], None] | None = None
     before_backward: Callable[[list[torch.Tensor]], None] | None = None
     after_backward: Callable[[], None] | None = None
     before_update: Callable[[Update], None] | None = None

@@ -35,7 +35,7 @@ def install_capture(tracker: Tracker, undo: ExitStack, existing_objects: bool) -
     BackwardSource(tracker, runner.gradients).install(undo)
     _leave_loader_workers_alone(tracker, undo)
     _learn_rank_at_once(tracker, undo)
-    if any(each.watches_calls for each in tracker.bus.subscribers):
+    if any(each.needs_modes for each in tracker.bus.subscribers):
         tracker.filters_calls = tracker.selection.filters
         install_compile_policy(tracker, undo)
         _install_modes(tracker, runner, undo)

@@ -140,6 +140,7 @@ class Tracker:
         bus = self.bus
         # A kernel is named after the API call that it runs in, so kernels need that mode too.
         functions = "api" in self.kinds and (bus.wants_calls or bus.wants_kernels)
+        functions |= bool(bus.after_function)
         kernels = bus.wants_kernels or "kernel" in self.kinds and bus.wants_calls
         self.modes.switch(self.watching and functions, self.watching and kernels)
 

@@ -33,7 +33,8 @@ class Task:
     raise UsageError. `check` runs once before the job starts, for what needs the common keys or
     the disk, and may still change the options. With `scope_lists`, the task reads `scope` itself
     unless it holds exactly two names. `members` names the tasks that run inside this one, each
-    with the `steps` that it watches by default.
+    with the `steps` that it watches by default. `demo` is the module that runs when no script is
+    named: it has a planted fault, which `--healthy` leaves out.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Task:
     check: Callable[[Any, Settings], None] | None = None
     scope_lists: bool = False
     members: Callable[[Any, Settings], Mapping[str, list[Any]]] | None = None
+    demo: str = "probe_runner.demo"
 
 
 @dataclass

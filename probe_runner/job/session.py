@@ -1,6 +1,7 @@
 """What a task's `probe_observe` is given: events to subscribe to, and places to write."""
 
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from probe_runner.capture.bus import Subscriber
 from probe_runner.capture.events import Handlers
 from probe_runner.capture.sites import Site
+from probe_runner.capture.sources.followed import FollowedSource, Handler
 from probe_runner.capture.tracker import Tracker
 from probe_runner.config.settings import Settings
 from probe_runner.results.findings import Finding
@@ -43,6 +45,23 @@ class Session:
         """
         self._subscriber.handlers.append(Handlers(views=views, **handlers))
         self._tracker.bus.rewire()
+
+    def following(
+        self, owner: object, name: str, before: Handler | None = None, after: Handler | None = None
+    ) -> ExitStack:
+        """A context in which `owner.name`, a function that no event covers, calls handlers.
+
+        `before` gets the function's arguments, and `after` its result and then its arguments.
+        They run in every step, so that they see a model being built: `watching` tells the chosen.
+        """
+        undo = ExitStack()
+        FollowedSource(self._tracker, self._subscriber).install(undo, owner, name, before, after)
+        return undo
+
+    @property
+    def watching(self) -> bool:
+        """Whether this task gets the events of the current step, on this rank."""
+        return self._tracker.watching and self._subscriber in self._tracker.bus.active
 
     @property
     def step(self) -> int:

@@ -57,7 +57,7 @@ def make_request(
         return Request(task, settings, options, [], False, None)
     if named and keys.demo != LaunchKeys.demo:
         raise UsageError("demo= chooses the demo's variant, but a script is named. Leave one out.")
-    demo = ["probe_runner.demo", *(["--healthy"] if keys.demo == "healthy" else [])]
+    demo = [job.plugin.task.demo, *(["--healthy"] if keys.demo == "healthy" else [])]
     command = build_command(job.settings, literal if named else demo)
     return Request(task, settings, options, command, not named, keys.run_id)
 

@@ -2,6 +2,7 @@
 
 import torch
 
+import probe_runner
 from probe_runner.tensors import queue
 from support.recorder import observed_by
 
@@ -95,3 +96,41 @@ def test_a_call_says_what_it_is_and_what_it_writes():
     assert seen["exp", False] == ("Torch", "exp", ["input.out"])
     assert seen["normal_", False][2] == ["input.tensor"]
     assert seen["mul", False][2] == []
+
+
+def test_function_events_need_no_level_and_leave_out_backward_and_update():
+    ops = []
+
+    def subscribe(session):
+        session.subscribe(after_function=lambda call: ops.append(call.op))
+
+    def work():
+        weight = torch.ones(2, requires_grad=True)
+        weight.register_hook(torch.neg)
+        weight.sum().backward()
+        torch.optim.SGD([weight]).step()
+        weight.grad = weight.grad
+
+    observed_by([subscribe], work, level="L0", exclude=["*sum*"])
+    assert [op for op in ops if op in ("sum", "neg", "add_")] == ["sum"]
+    assert ops[-2:] == ["grad", "grad="]
+
+
+def test_a_followed_function_is_seen_in_every_step_until_the_context_ends():
+    seen, contexts, original = [], [], torch.nn.Module.train
+
+    def subscribe(session):
+        def after(result, module, mode):
+            seen.append((result is module, mode, session.watching))
+
+        contexts.append(session.following(torch.nn.Module, "train", after=after))
+
+    def work():
+        with contexts[0]:
+            torch.nn.ReLU().eval()
+            probe_runner.step()
+            torch.nn.ReLU().train(True)
+
+    observed_by([subscribe], work, steps=[1], step_on="manual")
+    assert seen == [(True, False, False), (True, True, True)]
+    assert torch.nn.Module.train is original

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from probe_runner.capture.autograd_nodes import next_node_number
-from probe_runner.capture.events import Call
+from probe_runner.capture.events import Call, FunctionCall
 from probe_runner.capture.graph_recording import is_tracing
 from probe_runner.capture.patches import wrap
 from probe_runner.capture.sources.calls import CallRunner
@@ -62,6 +63,14 @@ def _label(func: Any) -> _Label | None:
     return _Label(f"{family}.{op}", op, family, info, custom)
 
 
+@cache
+def _plain_name(func: Any) -> str:
+    name = getattr(func, "__name__", type(func).__name__).partition(".")[0]
+    if name in ("__get__", "__set__"):
+        return getattr(func.__self__, "__name__", "") + "=" * (name == "__set__")
+    return name
+
+
 def _family(func: Any, op: str) -> str:
     module = getattr(func, "__module__", None) or ""
     if module.startswith("torch.distributed") or "c10d" in module:
@@ -88,10 +97,19 @@ class ApiSource(TorchFunctionMode):
         call = label and self._open(label, func, args, kwargs)
         if not label or call is None:
             self._tracker.unrecorded_calls += 1
-            return func(*args, **kwargs)
-        return self._runner.run(
-            call, func, args, kwargs, _mark_received if call.collective else None
-        )
+            result = func(*args, **kwargs)
+        else:
+            afterwards = _mark_received if call.collective else None
+            result = self._runner.run(call, func, args, kwargs, afterwards)
+        if self._tracker.bus.after_function:
+            self._announce(func, args, kwargs, result)
+        return result
+
+    def _announce(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        tracker, thread = self._tracker, self._tracker.thread
+        if tracker.watching and not (thread.busy or thread.optimizing or tracker.in_backward()):
+            event = FunctionCall(_plain_name(func), func, args, kwargs, result, thread.module)
+            tracker.guarded(tracker.bus.send, tracker.bus.after_function, event)
 
     def _open(self, label: _Label, func: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
         tracker = self._tracker
