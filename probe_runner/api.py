@@ -1,8 +1,9 @@
-"""The Python API: probe a block of code in the running process."""
+"""The Python API: probe a block of code in the running process, or run a whole job."""
 
 import atexit
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -100,8 +101,35 @@ def probe(
             raise UsageError(f"{key} is for the command line: a probe watches its own process.")
     job = planning.plan(task, settings, options or {})
     if not job.plugin.task.needs_entrypoint:
-        raise UsageError(f"{task} watches no code. Run it with: probe-runner task={task}")
+        raise UsageError(f"{task} watches no code. Use run_task, or: probe-runner task={task}")
     return Probe(job)
+
+
+def run_task(
+    task: str = "overflow_check",
+    command: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    *,
+    options: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Run:
+    """Run a job as the command line does, and return its run, whatever the verdict.
+
+    `command` is a script, or the words that would follow `--`.
+    """
+    from probe_runner.launch.request import LaunchKeys, make_request
+    from probe_runner.launch.run_job import run_job
+    from probe_runner.launch.signals import Signals
+
+    words = [command] if isinstance(command, str | os.PathLike) else command
+    own = {key: settings.pop(key) for key in vars(LaunchKeys()) if key in settings}
+    options = {
+        key: each.path if isinstance(each, Run) else each for key, each in (options or {}).items()
+    }
+    request = make_request(task, settings, options, LaunchKeys(**own), list(map(str, words)))
+    started: list[Path] = []
+    with Signals() as signals:
+        run_job(request, signals, started.append)
+    return Run(started[0])
 
 
 def step() -> None:

@@ -6,7 +6,7 @@ from probe_runner.config.schema import escaped, one_of
 from probe_runner.config.settings import Settings
 from probe_runner.errors import UsageError
 from probe_runner.job.coverage import spans
-from probe_runner.job.hooks import Analysis, Task, hookimpl
+from probe_runner.job.hooks import Analysis, Subjob, Task, hookimpl
 from probe_runner.ops.dtypes import dtype_info, is_mask_constant
 from probe_runner.ops.info import OpInfo, op_info
 from probe_runner.ops.names import parse_record, parse_slot
@@ -36,6 +36,7 @@ __all__ = [
     "Run",
     "Section",
     "Settings",
+    "Subjob",
     "Table",
     "Task",
     "UsageError",

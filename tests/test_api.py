@@ -140,3 +140,31 @@ def test_secrets_in_a_command_are_hidden():
     words = ["a.py", "--hf-token", "abc", "api_key=abc", "s3://me:abc@host", "--max-tokens", "5"]
     shown = without_secrets(words)
     assert "abc" not in " ".join(shown) and shown[-2:] == words[-2:]
+
+
+def test_run_task_returns_the_run_and_raises_only_when_asked():
+    run = probe_runner.run_task("overflow_check", demo="faulty")
+    with pytest.raises(AssertionError, match=r"(?s)critical.*softmax.*report\.html"):
+        run.raise_for_findings()
+    run.raise_for_findings(fail_on="never")
+    (run.path / "report.txt").unlink()
+    with pytest.raises(AssertionError, match="critical: "):
+        run.raise_for_findings()
+
+
+def test_a_run_that_observed_nothing_raises_and_a_clean_one_does_not():
+    with probe_runner.probe() as idle:
+        pass
+    with pytest.raises(AssertionError, match="Nothing was observed"):
+        idle.run.raise_for_findings(fail_on="never")
+    with probe_runner.probe() as clean:
+        torch.ones(3).exp()
+    clean.run.raise_for_findings(fail_on="info")
+    with pytest.raises(probe_runner.UsageError, match="fail_on: 'hihg'"):
+        clean.run.raise_for_findings("hihg")
+
+
+def test_run_task_refuses_before_it_writes(tmp_path):
+    with pytest.raises(probe_runner.UsageError, match="missing.py does not exist"):
+        probe_runner.run_task("tensor_check", tmp_path / "missing.py")
+    assert not (tmp_path / "outputs").exists()

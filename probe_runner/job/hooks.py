@@ -1,6 +1,6 @@
 """The plugin hooks, and finding the plugin that serves a task."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
@@ -26,6 +26,21 @@ hookimpl = pluggy.HookimplMarker(GROUP)
 
 
 @dataclass(frozen=True)
+class Subjob:
+    """A run of the user's command under another task, kept in the folder `name`.
+
+    `settings` replace common keys of the job that asks for it. If a subjob that is `required`
+    fails, that job fails too.
+    """
+
+    name: str
+    task: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    required: bool = True
+
+
+@dataclass(frozen=True)
 class Task:
     """How a plugin introduces itself.
 
@@ -35,6 +50,9 @@ class Task:
     unless it holds exactly two names. `members` names the tasks that run inside this one, each
     with the `steps` that it watches by default. `demo` is the module that runs when no script is
     named: it has a planted fault, which `--healthy` leaves out.
+    with the `steps` that it watches by default. `subjobs` is for a task that watches no script
+    itself: given the subjobs that have run, by name, it lists those that it wants. It is asked
+    again after each one, until it names no new one.
     """
 
     name: str
@@ -45,6 +63,7 @@ class Task:
     scope_lists: bool = False
     members: Callable[[Any, Settings], Mapping[str, list[Any]]] | None = None
     demo: str = "probe_runner.demo"
+    subjobs: Callable[[Any, Settings, Mapping[str, "Run"]], Sequence[Subjob]] | None = None
 
 
 @dataclass

@@ -33,12 +33,19 @@ class Job:
 
     def task_values(self) -> dict[str, Any]:
         """The `task.*` keys as plain values, with each member's under its name."""
-        values = dict(vars(self.options))
+        values = {key: _without_secret_args(value) for key, value in vars(self.options).items()}
         for name, member in self.members.items():
             has_own_steps = member.settings.steps != self.settings.steps
             steps = {"steps": member.settings.steps} if has_own_steps else {}
             values[name] = steps | vars(member.options)
         return values
+
+
+def _without_secret_args(option: Any) -> Any:
+    """An option may hold common keys for a subjob, and among them the script's arguments."""
+    if isinstance(option, Mapping) and isinstance(option.get("args"), list):
+        return {**option, "args": without_secrets(list(map(str, option["args"])))}
+    return option
 
 
 def plan(
@@ -117,6 +124,12 @@ def _check(job: Job) -> None:
 def create_folder(job: Job, command: Sequence[str]) -> Path:
     """Allocate the job's version, and write what is known before it runs."""
     folder = folders.allocate(job.parent_folder)
+    describe_job(job, folder, command)
+    return folder
+
+
+def describe_job(job: Job, folder: Path, command: Sequence[str]) -> None:
+    """Write the config and the environment into a new folder, which is removed if that fails."""
     command = without_secrets(command)
     task = {"name": job.plugin.task.name, **job.task_values()}
     resolved = schema.escaped({"task": task, **vars(_stored_settings(job))})
@@ -128,7 +141,6 @@ def create_folder(job: Job, command: Sequence[str]) -> Path:
     except OSError as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise folders.unwritable(folder.parent, error) from None
-    return folder
 
 
 def _store(job: Job, folder: Path, command: Sequence[str], is_member: bool = False) -> None:

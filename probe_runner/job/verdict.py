@@ -34,6 +34,7 @@ def conclude(
     An `analysis` stands in for the task's own, when that was interrupted.
     """
     from probe_runner.report.page import write_page
+    from probe_runner.report.terminal import report_text
 
     run = Run(folder)
     job = stored_job(run)
@@ -44,6 +45,7 @@ def conclude(
     run = Run(folder)
     try:
         write_page(run, analysis.sections)
+        files.write_text(folder / files.SUMMARY, report_text(run))
     finally:
         folders.mark_latest(folder)
     return run, analysis

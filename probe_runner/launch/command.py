@@ -52,6 +52,10 @@ def starts_ranks(command: Sequence[str]) -> bool:
     return any(os.path.basename(word) in _RANK_STARTERS for word in before_script)
 
 
+def is_program(word: str) -> bool:
+    return _program(word) is not None
+
+
 def _with_ranks(command: list[str], nproc: int) -> list[str]:
     # --standalone picks a free port, so that jobs can run side by side. The `--` keeps torchrun
     # from reading the script's flags as its own.

@@ -35,6 +35,8 @@ def _conclude(folder: Path, ending: verdict.Ending, signals: Signals) -> tuple[R
     run = Run(folder)
     if load_plugin(run.task).task.needs_entrypoint:
         return _after_command(run, ending, signals)
+    if ending.status != "finished":  # A subjob did not finish, so there is nothing to analyse.
+        return verdict.conclude(folder, ending, Analysis())
     try:
         with signals.raising():
             if not signals.received:

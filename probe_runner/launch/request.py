@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from probe_runner.config import schema
 from probe_runner.errors import UsageError
 from probe_runner.job import planning
+from probe_runner.launch import subjobs
 from probe_runner.launch.command import build_command
 from probe_runner.store import folders
 
@@ -26,7 +27,11 @@ class LaunchKeys:
 
 @dataclass
 class Request:
-    """Plain values only, because a launcher may send it to another machine."""
+    """Plain values only, because a launcher may send it to another machine.
+
+    A task that runs subjobs has no `command` of its own. Theirs are made of `literal`, the words
+    after `--`.
+    """
 
     task: str
     settings: dict[str, Any]
@@ -34,6 +39,7 @@ class Request:
     command: list[str]
     is_demo: bool
     run_id: str | None
+    literal: list[str] = field(default_factory=list)
 
     def plan(self) -> planning.Job:
         return planning.plan(self.task, self.settings, self.options)
@@ -49,10 +55,20 @@ def make_request(
     job = planning.plan(task, settings, options)
     _check_writable(job.parent_folder)
     named = job.settings.entrypoint is not None or bool(literal)
+    if first_subjobs := subjobs.wanted(job, {}):
+        if not named:
+            raise UsageError(
+                f"{task} has nothing to run. Put a script after --, or name the other input "
+                f"that it takes: probe-runner task={task} --help"
+            )
+        for subjob in first_subjobs:
+            subjobs.plan(job, subjob, literal)
+        return Request(task, settings, options, [], False, None, list(literal))
     if not job.plugin.task.needs_entrypoint:
         if named or job.settings.args:
+            when = " with these options" if job.plugin.task.subjobs else ""
             raise UsageError(
-                f"{task} runs no script. Leave out entrypoint, args and what follows --."
+                f"{task} runs no script{when}. Leave out entrypoint, args and what follows --."
             )
         return Request(task, settings, options, [], False, None)
     if named and keys.demo != LaunchKeys.demo:

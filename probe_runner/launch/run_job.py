@@ -8,7 +8,7 @@ from pathlib import Path
 
 from probe_runner.errors import ExitCode, UsageError
 from probe_runner.job import planning, verdict
-from probe_runner.launch import multinode
+from probe_runner.launch import multinode, subjobs
 from probe_runner.launch.final_report import report_job
 from probe_runner.launch.request import Request
 from probe_runner.launch.signals import Signals
@@ -31,7 +31,7 @@ def run_job(
     """
     job = request.plan()
     if not request.command:
-        return _run_in_parent(job, signals, started)
+        return _run_in_parent(job, request.literal, signals, started)
     rendezvous = multinode.find_rendezvous(request)
     node = multinode.join(request, job, rendezvous) if rendezvous else None
     folder = node.folder if node else planning.create_folder(job, request.command)
@@ -48,12 +48,19 @@ def run_job(
         return ExitCode.FAILED
 
 
-def _run_in_parent(job: planning.Job, signals: Signals, started: Callable[[Path], None]) -> int:
-    """Run a task that has no script. If it refuses its input, remove the folders made for it."""
+def _run_in_parent(
+    job: planning.Job, literal: list[str], signals: Signals, started: Callable[[Path], None]
+) -> int:
+    """Run a task that watches no script. If it refuses its input, remove its new folders."""
     parent = job.parent_folder
     new = [path for path in (parent, *parent.parents) if not os.path.exists(path)]
-    folder = planning.create_folder(job, [])
+    folder = planning.create_folder(job, literal)
     started(folder)
+    if subjobs.wanted(job, {}):
+        try:
+            return report_job(folder, subjobs.run_all(job, folder, literal, signals), signals)
+        except (UsageError, OSError) as error:  # The command has run, so this is not exit code 2.
+            return report_job(folder, verdict.Ending("failed", str(error)), signals)
     try:
         return report_job(folder, verdict.Ending(), signals)
     except UsageError:

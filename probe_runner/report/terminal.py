@@ -33,6 +33,15 @@ _STYLES = {
 
 def print_report(run: Run, sections: Sequence[Section] = ()) -> None:
     """Print the verdict, the first finding, what was not observed, and where the report is."""
+    _Screen().show(_report_lines(run, sections))
+
+
+def report_text(run: Run) -> str:
+    """What `print_report` prints, without colours or tables."""
+    return "\n".join(line.plain.rstrip() for line in _report_lines(run, ())).strip()
+
+
+def _report_lines(run: Run, sections: Sequence[Section]) -> list[Text]:
     for items in (3, 2, 1):  # Lists are shortened until the answer fits on the screen.
         screen = _Screen(items)
         head = [Text(), *screen.verdict(run), *screen.findings(run), *screen.error(run)]
@@ -43,7 +52,7 @@ def print_report(run: Run, sections: Sequence[Section] = ()) -> None:
     for section in sections if isinstance(sections, Sequence) else ():
         if isinstance(section, Table) and section.in_terminal:
             tables += screen.table_within(section, SCREEN_LINES - len(head + tables + foot))
-    screen.show(head + tables + foot)
+    return head + tables + foot
 
 
 def print_table(table: Table) -> None:

@@ -39,6 +39,8 @@ def unwritable(folder: Path, error: OSError) -> UsageError:
 
 def mark_latest(folder: Path) -> None:
     """Point `latest` at this finished run, unless it points at a higher version."""
+    if not _number(folder.name):  # A subjob's folder is no version.
+        return
     link = folder.parent / LATEST
     # Errors are ignored: some file systems have no links, and the run does not need this one.
     with contextlib.suppress(OSError), _locked(folder.parent):

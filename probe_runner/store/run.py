@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from probe_runner.config.schema import known_fields
-from probe_runner.config.settings import Settings
+from probe_runner.config.schema import known_fields, one_of
+from probe_runner.config.settings import SEVERITIES, Settings
 from probe_runner.errors import UsageError
 from probe_runner.results.findings import Finding
 from probe_runner.store import files
@@ -53,6 +53,31 @@ class Run:
     def members(self) -> dict[str, "Run"]:
         """The runs of the tasks that ran inside this one, as a checkup's do."""
         return {name: Run(self.path / name) for name in self._member_names}
+
+    @cached_property
+    def subjobs(self) -> dict[str, "Run"]:
+        """The jobs that this one ran, such as the two sides of a comparison."""
+        folders = sorted(path.parent for path in self.path.glob(f"*/{files.JOB}"))
+        return {each.name: Run(each) for each in folders if each.name not in self._member_names}
+
+    def raise_for_findings(self, fail_on: str = "high") -> None:
+        """Raise an AssertionError with the terminal's summary, if a finding reaches `fail_on`.
+
+        It is raised too for a run that failed, was interrupted or observed nothing.
+        """
+        __tracebackhide__ = True  # pytest then shows the caller's line.
+        fail_on = one_of("fail_on", fail_on, (*SEVERITIES, "never"))
+        found = fail_on != "never" and any(each.reaches(fail_on) for each in self.findings)
+        if found or self.status in ("failed", "interrupted"):
+            raise AssertionError(self._summary())
+
+    def _summary(self) -> str:
+        if (self.path / files.SUMMARY).exists():
+            return (self.path / files.SUMMARY).read_text(encoding="utf-8", errors="replace")
+        # A member, a killed job and a run of the first release have no stored summary.
+        lines = [f"{each.severity}: {each.message}" for each in self.findings]
+        head = f"{self.task}: {self.status}. {self.report.get('error') or ''}".strip()
+        return "\n".join([head, *lines, *self.notes, str(self.path)])
 
     @cached_property
     def report(self) -> dict[str, Any]:
