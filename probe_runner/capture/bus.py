@@ -20,12 +20,14 @@ class Subscriber:
 
     `observed` counts the events that gave the task something to check, and `observed_steps` the
     steps that it watched. A run in which `observed` stays 0 is never reported as clean.
+    A `dormant` subscriber gets the events of replayed steps only, and the others all but those.
     """
 
     steps: Ranges
     on_failure: Callable[[Exception], None]
     handlers: list[Handlers] = field(default_factory=list)
     has_own_steps: bool = False
+    dormant: bool = False
     failed: bool = False
     hides_update: bool = False
     observed: int = 0
@@ -80,9 +82,10 @@ class Bus:
         self.active: list[Subscriber] = []
         self.rewire()
 
-    def choose(self, step: int) -> None:
+    def choose(self, step: int, replayed: bool) -> None:
         """From now on, send events only to the subscribers whose `steps` include this step."""
-        active = [each for each in self.subscribers if step in each.steps and not each.failed]
+        awake = (each for each in self.subscribers if each.dormant == replayed and not each.failed)
+        active = [each for each in awake if step in each.steps]
         if active != self.active:
             self.active = active
             self.rewire()

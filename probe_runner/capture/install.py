@@ -35,9 +35,10 @@ def install_capture(tracker: Tracker, undo: ExitStack, existing_objects: bool) -
     BackwardSource(tracker, runner.gradients).install(undo)
     _leave_loader_workers_alone(tracker, undo)
     _learn_rank_at_once(tracker, undo)
-    if any(each.needs_modes for each in tracker.bus.subscribers):
+    if watchers := [each for each in tracker.bus.subscribers if each.needs_modes]:
         tracker.filters_calls = tracker.selection.filters
-        install_compile_policy(tracker, undo)
+        if not all(each.dormant for each in watchers):
+            install_compile_policy(tracker, undo)
         _install_modes(tracker, runner, undo)
     if isinstance(tracker.settings.first_step, int):
         tracker.begin_at(tracker.settings.first_step)

@@ -35,12 +35,14 @@ class Modes:
     def function_mode(self, on: bool) -> Iterator[None]:
         """Put the function mode on or off for a block, whichever it is now."""
         mode = self.function
-        changed = mode is not None and (_add_function(mode) if on else _remove_function(mode))
+        changed = mode is not None and (
+            add_function_mode(mode) if on else remove_function_mode(mode)
+        )
         try:
             yield
         finally:
             if mode is not None and changed:
-                _remove_function(mode) if on else _add_function(mode)
+                remove_function_mode(mode) if on else add_function_mode(mode)
 
 
 class _Entered:
@@ -57,9 +59,9 @@ class _Entered:
 
     def set_function(self, mode: TorchFunctionMode | None) -> None:
         if mode is not None and self._function is None:
-            _add_function(mode)
+            add_function_mode(mode)
             self._function = mode
-        elif mode is None and self._function is not None and _remove_function(self._function):
+        elif mode is None and self._function is not None and remove_function_mode(self._function):
             self._function = None
 
     def set_dispatch(self, mode: TorchDispatchMode | None) -> None:
@@ -89,7 +91,7 @@ def _set_function_stack(modes: list[Any]) -> None:
         _C._push_on_torch_function_stack(mode)
 
 
-def _add_function(mode: TorchFunctionMode) -> bool:
+def add_function_mode(mode: TorchFunctionMode) -> bool:
     stack = _function_stack()
     if mode in stack:
         return False
@@ -99,7 +101,7 @@ def _add_function(mode: TorchFunctionMode) -> bool:
     return True
 
 
-def _remove_function(mode: TorchFunctionMode) -> bool:
+def remove_function_mode(mode: TorchFunctionMode) -> bool:
     stack = _function_stack()
     _set_function_stack([each for each in stack if each is not mode])
     return mode in stack

@@ -7,12 +7,15 @@ from contextlib import ExitStack
 from types import ClassMethodDescriptorType
 from typing import Any
 
+from probe_runner.capture.graph_recording import never_compile
+
 
 def wrap(undo: ExitStack, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
     """Set `owner.name` to `make(original)`, until `undo` closes."""
     original = inspect.getattr_static(owner, name)
     inherited = name not in vars(owner)
     replacement: Any = functools.wraps(original)(make(original))
+    never_compile(replacement)
     if isinstance(original, ClassMethodDescriptorType):
         replacement = classmethod(replacement)
     setattr(owner, name, replacement)

@@ -48,6 +48,9 @@ class SiteFinder:
 
     def __init__(self, stack_depth: int) -> None:
         self._frames_kept = stack_depth + 1
+        # In a replay, the frames from the player's code outwards give way to the taped ones.
+        self.player: CodeType | None = None
+        self.taped: tuple[Frame, ...] = ()
         self._sites: dict[tuple[Frame, ...], Site] = {}
 
     def here(self, enclosing: Site | None = None) -> Site:
@@ -65,6 +68,8 @@ class SiteFinder:
         frame: FrameType | None = sys._getframe(3)
         frames: tuple[Frame, ...] = ()
         while frame is not None and (code := frame.f_code) is not until:
+            if code is self.player:
+                return frames + self.taped
             file = _user_files[code.co_filename]
             if file is not None:
                 frames += ((file, frame.f_lineno, code.co_name),)

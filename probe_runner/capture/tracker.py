@@ -1,8 +1,9 @@
 """The state that all sources of events share."""
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +12,7 @@ from probe_runner.capture.autograd_nodes import NodeOwners
 from probe_runner.capture.bus import Bus, Listeners
 from probe_runner.capture.events import Call
 from probe_runner.capture.filters import Selection
+from probe_runner.capture.graph_recording import never_compile
 from probe_runner.capture.modes import Modes
 from probe_runner.capture.module_paths import ModulePaths
 from probe_runner.capture.ranks import World
@@ -67,9 +69,10 @@ class Tracker:
         self.world = World()
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.running = True
-        self.watching = self.closing = False
+        self.watching = self.closing = self.replays = False
         self.crash: BaseException | None = None
         self.interruption: Callable[[], None] | None = None
+        self._postponed: list[Callable[[], None]] = []
         self.seen = self.modules_called = self.updates = 0
         self.unrecorded_calls = 0
         self.filters_calls = False
@@ -101,10 +104,52 @@ class Tracker:
         finally:
             thread.busy = was_busy
             self.bus.readings.forget()
-        if self.interruption is not None and not was_busy and not self.closing:
+        if self._postponed and not was_busy and not self.replays:
+            self._run_postponed()
+        if self.interruption is not None and not (was_busy or self.closing or self.replays):
             interruption, self.interruption = self.interruption, None
             interruption()
         return result
+
+    def postpone(self, action: Callable[[], None]) -> None:
+        """Run `action` once the present event is over, before the user's code goes on.
+
+        It holds no lock then, which a replay needs: autograd's device threads send events too.
+        """
+        self._postponed.append(action)
+
+    def _run_postponed(self) -> None:
+        self.thread.busy = True
+        try:
+            while self._postponed:
+                self._postponed.pop(0)()
+        finally:
+            self.thread.busy = False
+
+    @contextlib.contextmanager
+    def replaying(self, step: int, watched: bool) -> Iterator[None]:
+        """Take the block for that step of the run, and then go on where the run was.
+
+        If it is `watched`, the dormant subscribers get its events. Otherwise nobody does.
+        """
+        thread, clock = self.thread, self.clock
+        outer = thread.busy, thread.call, thread.module, thread.optimizing
+        counts = self.modules_called, self.updates
+        self.clock = Clock("manual", self._step_ends, self.refresh)
+        self.clock.step, self.clock.optimizers = step, clock.optimizers
+        self.replays = True
+        if watched:
+            self.refresh()
+        thread.busy, thread.call, thread.module, thread.optimizing = not watched, None, None, False
+        try:
+            yield
+        finally:
+            if watched and self.running:
+                self.guarded(self.bus.end_step, step, True)
+            thread.busy, thread.call, thread.module, thread.optimizing = outer
+            self.modules_called, self.updates = counts
+            self.clock, self.replays = clock, False
+            self.refresh()
 
     def halt(self) -> None:
         self.running = self.watching = False
@@ -114,11 +159,14 @@ class Tracker:
         if self._seeks_first_step:
             self._seek_first_step()
         self.world.refreshed()
-        self.watching = self._is_chosen() and self.running and self.interruption is None
-        self.bus.choose(self.clock.step)
+        self.watching = self._is_chosen() and self.running and not self._is_stopping()
+        self.bus.choose(self.clock.step, self.replays)
         # Autograd restores the mode stacks after each node, so a switch in a backward is lost.
         if not self.in_backward():
             self._switch_modes()
+
+    def _is_stopping(self) -> bool:
+        return self.interruption is not None and not self.replays
 
     def begin_at(self, step: int) -> None:
         """Give the current step this number, as the first of a resumed run."""
@@ -226,6 +274,9 @@ class Tracker:
             )
         self.nodes.age()
         self.owner.step_ended(step)
+
+
+never_compile(Tracker.guarded, Tracker.guarded_bare, nor_its_callees=True)
 
 
 def _steps_taken(optimizer: Any) -> int:
