@@ -11,6 +11,7 @@ from probe_runner.ops.dtypes import dtype_info, is_mask_constant
 from probe_runner.ops.info import OpInfo, op_info
 from probe_runner.ops.names import parse_record, parse_slot
 from probe_runner.report.spreadsheet import write_csv
+from probe_runner.report.text import counted
 from probe_runner.results.findings import Finding, is_installed, merge_by_site, site_details
 from probe_runner.results.sections import (
     BarChart,
@@ -40,6 +41,7 @@ __all__ = [
     "Table",
     "Task",
     "UsageError",
+    "counted",
     "dtype_info",
     "escaped",
     "hookimpl",

@@ -11,7 +11,6 @@ from torch import nn
 import probe_runner
 from probe_runner import ProbeError, UsageError, load_run, probe
 from probe_runner.config.patterns import Patterns
-from probe_runner.job.environment import without_secrets
 from support import probed
 
 
@@ -134,12 +133,6 @@ def test_a_newer_format_and_a_plain_folder_are_refused():
 )  # fmt: skip
 def test_patterns_match_whole_segments(pattern, matches):
     assert Patterns([pattern]).matches("Module.h.1.attn.Linear.forward.0") is matches
-
-
-def test_secrets_in_a_command_are_hidden():
-    words = ["a.py", "--hf-token", "abc", "api_key=abc", "s3://me:abc@host", "--max-tokens", "5"]
-    shown = without_secrets(words)
-    assert "abc" not in " ".join(shown) and shown[-2:] == words[-2:]
 
 
 def test_run_task_returns_the_run_and_raises_only_when_asked():

@@ -2,7 +2,7 @@
 
 from probe_overflow_check.options import Options
 from probe_overflow_check.sections import sections
-from probe_runner.plugin import Analysis, Finding, Run, merge_by_site, spans
+from probe_runner.plugin import Analysis, Finding, Run, counted, merge_by_site, spans
 
 
 def analyze(run: Run, options: Options) -> Analysis:
@@ -53,4 +53,4 @@ def _summary(run: Run) -> str:
     states = [process.state for process in run.processes]
     kernels = sum(state.observed for state in states)
     steps = max((state.observed_steps for state in states), default=0)
-    return f"Screened {kernels:,} kernel calls in {steps:,} step(s) for NaN and Inf."
+    return f"Screened {kernels:,} kernel calls in {counted(steps, 'step')} for NaN and Inf."

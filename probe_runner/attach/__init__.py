@@ -1,7 +1,10 @@
 """Gets the probe into every Python process of an unmodified command."""
 
 import os
+import sys
 from pathlib import Path
+
+from probe_runner.results.findings import is_installed
 
 RUN_VARIABLE = "PROBE_RUNNER_RUN"
 
@@ -17,7 +20,16 @@ def child_environment(folder: Path) -> dict[str, str]:
     site = str(Path(__file__).parent / "site")
     search_path = os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))
     attached = {**os.environ, "PYTHONPATH": search_path, RUN_VARIABLE: str(folder.absolute())}
+    attached["PROBE_RUNNER_HOME"] = _home()
     return attached if _tunes_allocator() else {**attached, **ALLOCATOR}
+
+
+def _home() -> str:
+    """This Python's version and packages, for a command that runs in an environment without us."""
+    installed = [path for path in sys.path if is_installed(path)]
+    checkout = Path(__file__).parents[2]  # An editable install is not among the packages.
+    folders = [*installed, str(checkout), str(checkout / "plugins")]
+    return os.pathsep.join([sys.implementation.cache_tag, *folders])
 
 
 def _tunes_allocator() -> bool:

@@ -1,8 +1,6 @@
 """Runs the probe in a process of the command, from its `import torch` to its exit."""
 
 import atexit
-import multiprocessing
-import multiprocessing.util
 import os
 import signal
 import sys
@@ -10,45 +8,67 @@ import threading
 import traceback
 from pathlib import Path
 from types import FrameType, TracebackType
+from typing import NoReturn
 
 from probe_runner.attach import RUN_VARIABLE
 from probe_runner.capture.user_files import is_own_file
 from probe_runner.errors import StopRun
-from probe_runner.job.observation import Observation, current
+from probe_runner.job.environment import TEST_VARIABLE
+from probe_runner.job.observation import Observation, current, forks_for_the_script
 from probe_runner.job.planning import stored_job
 from probe_runner.store.run import Run
 from probe_runner.store.writer import ProcessWriter
 
 
 def attach() -> None:
-    if _observe(forked=False):
+    if _observe(is_first=True):
         atexit.register(_close)
-        multiprocessing.util.register_after_fork(attach, _observe_forked)
+        os.register_at_fork(after_in_child=_observe_forked)
         _trim_tracebacks()
         if threading.current_thread() is threading.main_thread():
             _flush_on_termination()
 
 
-def _observe(forked: bool) -> bool:
+def restart_if_stopped() -> None:
+    """After a stop that ended only one test, observe the next tests afresh."""
+    if (observation := current()) is not None and observation.state.status == "stopped":
+        observation.close(None)
+        _observe(is_first=False)
+
+
+def _observe(is_first: bool) -> bool:
     folder = Path(os.environ[RUN_VARIABLE])
     try:
-        # A requested stop exits 0. torchrun would take any other code for a crash, and restart.
-        observation = Observation(stored_job(Run(folder)), folder, lambda *_: StopRun(0))
-        observation.start(existing_objects=forked, reseed=not forked)
+        observation = Observation(stored_job(Run(folder)), folder, _stopping_error)
+        observation.follows_forks = True
+        observation.start(existing_objects=not is_first, reseed=is_first)
     except Exception:
         writer = ProcessWriter(folder, lambda state: None)
         writer.state.status, writer.state.error = "probe_failed", traceback.format_exc()
-        writer.write_state()
+        writer.write_failure()
         return False
     return True
 
 
-def _observe_forked(_: object) -> None:
-    # A DataLoader's worker, which runs `_worker_loop`, is not observed.
-    target = getattr(multiprocessing.current_process(), "_target", None)
-    if getattr(target, "__name__", "") != "_worker_loop" and _observe(forked=True):
-        # A forked process leaves through os._exit, which skips atexit.
-        multiprocessing.util.Finalize(None, _close, exitpriority=0)
+def _stopping_error(reason: str, abort: bool) -> BaseException:
+    if TEST_VARIABLE in os.environ and "pytest" in sys.modules:
+        return sys.modules["pytest"].fail.Exception(f"probe_runner: {reason}", pytrace=False)
+    # A requested stop exits 0. torchrun would take any other code for a crash, and restart.
+    return StopRun(0)
+
+
+def _observe_forked() -> None:
+    if forks_for_the_script() and _observe(is_first=False):
+        # A forked process usually leaves through os._exit, which skips atexit.
+        leave = os._exit
+
+        def close_and_leave(status: int) -> NoReturn:
+            try:
+                _close()
+            finally:
+                leave(status)
+
+        os._exit = close_and_leave
 
 
 def _close() -> None:

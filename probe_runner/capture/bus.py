@@ -16,7 +16,7 @@ _EVENTS = [each.name for each in dataclasses.fields(Handlers) if each.name != "v
 
 @dataclass(eq=False)
 class Subscriber:
-    """One task's place on the bus. It gets the events of its `steps`, until it has `failed`.
+    """One task's place on the bus. It gets the events of its `steps`, until it fails or is done.
 
     `observed` counts the events that gave the task something to check, and `observed_steps` the
     steps that it watched. A run in which `observed` stays 0 is never reported as clean.
@@ -29,6 +29,7 @@ class Subscriber:
     has_own_steps: bool = False
     dormant: bool = False
     failed: bool = False
+    is_done: bool = False
     hides_update: bool = False
     observed: int = 0
     observed_steps: int = 0
@@ -85,7 +86,7 @@ class Bus:
     def choose(self, step: int, replayed: bool) -> None:
         """From now on, send events only to the subscribers whose `steps` include this step."""
         awake = (each for each in self.subscribers if each.dormant == replayed and not each.failed)
-        active = [each for each in awake if step in each.steps]
+        active = [each for each in awake if step in each.steps and not each.is_done]
         if active != self.active:
             self.active = active
             self.rewire()

@@ -19,6 +19,7 @@ from probe_runner.capture.sources.kernels import KernelSource
 from probe_runner.capture.sources.modules import ModuleSource
 from probe_runner.capture.sources.optimizers import OptimizerSource
 from probe_runner.capture.tracker import Tracker
+from probe_runner.capture.warning_sites import install_warning_sites
 
 
 def install_capture(tracker: Tracker, undo: ExitStack, existing_objects: bool) -> None:
@@ -35,6 +36,7 @@ def install_capture(tracker: Tracker, undo: ExitStack, existing_objects: bool) -
     BackwardSource(tracker, runner.gradients).install(undo)
     _leave_loader_workers_alone(tracker, undo)
     _learn_rank_at_once(tracker, undo)
+    install_warning_sites(undo)
     if watchers := [each for each in tracker.bus.subscribers if each.needs_modes]:
         tracker.filters_calls = tracker.selection.filters
         if not all(each.dormant for each in watchers):

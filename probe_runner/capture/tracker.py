@@ -73,7 +73,7 @@ class Tracker:
         self.crash: BaseException | None = None
         self.interruption: Callable[[], None] | None = None
         self._postponed: list[Callable[[], None]] = []
-        self.seen = self.modules_called = self.updates = 0
+        self.seen = self.modules_called = self.updates = self.backward_passes = 0
         self.unrecorded_calls = 0
         self.filters_calls = False
         self._steps = Ranges("steps", settings.steps)

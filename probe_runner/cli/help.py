@@ -29,6 +29,7 @@ _MEANINGS = {
     "stack_depth": "user frames kept for a call site",
     "nproc": "ranks to start with torchrun",
     "output_dir": "root of the versioned folders",
+    "disk_budget_mb": "a task stops recording when its data reaches this size",
     "fail_on": "lowest severity that exits 1: critical, high, medium, info or never",
     "ignore": "findings to accept as info, as in 'ignore=[KIND,KIND@FILE:LINE]'",
     "demo": "faulty or healthy: what runs when no script is named",

@@ -46,12 +46,31 @@ def conclude_again(run: Run) -> tuple[Run, Analysis]:
         ending = ending if reported else _NO_ENDING
         if ending.status != "finished":
             return verdict.conclude(run.path, ending, Analysis())
-    analysis = verdict.analyze(job, run)
-    if reported and (earlier := _earlier_verdict(run)) is not None:
-        if analysis.failure and not analysis.findings:
-            raise UsageError(f"The report in {run.path} is kept as it is. {analysis.failure}")
-        _keep_quoted_source(earlier, analysis.findings)
+    earlier = _earlier_verdict(run) if reported else None
+    if earlier is None:
+        return verdict.conclude(run.path, ending)
+    try:
+        analysis = _complete_analysis(job, run, earlier)
+    except UsageError as error:
+        raise UsageError(f"The report in {run.path} is kept as it is. {error}") from None
+    _keep_quoted_source(earlier, analysis.findings)
     return verdict.conclude(run.path, ending, analysis)
+
+
+def _complete_analysis(job: planning.Job, run: Run, earlier: list[Finding]) -> Analysis:
+    """Analyse the run, or raise UsageError if it has lost data since its report was made."""
+    run.verify()
+    for folder in run.report.get("processes", ()):
+        files.read_json(run.path / folder / files.STATE)
+    analysis = verdict.analyze(job, run)
+    if analysis.failure and not analysis.findings:
+        raise UsageError(analysis.failure)
+    # Release 0.1 did not count its findings, so only the old report shows that a file is lost.
+    lost = {each.rank or 0 for each in earlier} if not analysis.findings else set()
+    for process in run.processes:
+        if process.state.findings is None and process.state.rank in lost:
+            files.read_json(process.folder / files.FINDINGS, list)
+    return analysis
 
 
 def _earlier_verdict(run: Run) -> list[Finding] | None:

@@ -27,6 +27,7 @@ from probe_runner.launch.request import Request
 from probe_runner.launch.run_job import run_job
 from probe_runner.launch.signals import Signals
 from probe_runner.report.printing import say
+from probe_runner.report.text import counted
 from probe_runner.store import folders
 from probe_runner.store.sweeps import SWEEPS, Progress, SweepFolder
 
@@ -40,7 +41,7 @@ def run_sweep(composer: Composer) -> int:
     requests = [_checked(composer, *job) for job in zip(overrides, labels, strict=True)]
     _check_launcher(composer)
     sweep = SweepFolder(_allocate(composer.config, requests[0]))
-    say(f"A sweep of {len(requests)} job(s) starts. Its summary will be in {sweep.path}")
+    say(f"A sweep of {counted(len(requests), 'job')} starts. Its summary will be in {sweep.path}")
     with Signals(notify=sweep.request_stop) as signals:
         _launch(composer, _Jobs(sweep, requests, labels), overrides, signals)
         return write_sweep_table(sweep, labels)

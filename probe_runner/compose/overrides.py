@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
 from probe_runner.errors import UsageError
-from probe_runner.job.environment import without_secrets
+from probe_runner.job.secrets import without_secrets
 
 MAX_DEPTH = 16
 

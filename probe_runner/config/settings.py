@@ -45,6 +45,7 @@ class Settings:
     fail_on: str = "high"
     ignore: list[str] = field(default_factory=list)
     first_step: Any = 0
+    disk_budget_mb: float = 5000.0
 
     def __post_init__(self) -> None:
         self.level = one_of("level", self.level, LEVELS)
@@ -69,6 +70,8 @@ class Settings:
             raise UsageError(f"seed: {self.seed} is out of range. Use 0 to {2**32 - 1}.")
         if self.stack_depth < 0:
             raise UsageError(f"stack_depth: {self.stack_depth} is negative. Use 0 or more.")
+        if not 0 < self.disk_budget_mb < 1e15:
+            raise UsageError(f"disk_budget_mb: {self.disk_budget_mb} is not between 0 and 1e15.")
         if self.nproc < 1:
             raise UsageError(f"nproc: {self.nproc} starts no rank. Use 1 or more.")
 

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from probe_runner.config.patterns import Ranges
+from probe_runner.report.text import counted
+from probe_runner.store import files
 from probe_runner.store.run import Run
 
 _NO_MODULES = "Level L0 watches modules, and the script called no module. Use level=L1."
@@ -36,6 +38,11 @@ def probe_failure(run: Run) -> str | None:
         if state.status == "probe_failed":
             return f"The probe failed, through no fault of the script. {state.error}"
     return None
+
+
+def _not_attached(run: Run) -> str:
+    path = run.path / files.NOT_ATTACHED
+    return path.read_text(errors="replace") if path.exists() else ""
 
 
 def has_observed(run: Run) -> bool:
@@ -77,15 +84,18 @@ def coverage_notes(run: Run) -> list[str]:
     if missing := _missing_ranks(run):
         notes.append(f"No data came from rank {spans(missing)}.")
     notes += [
-        f"Rank {state.rank} ended without closing its data, "
-        f"which covers {state.steps - state.first_step} steps."
+        f"Rank {state.rank} ended without closing its data, which covers "
+        f"{counted(state.steps - state.first_step, 'step')}."
         for state in states
         if state.status == "running"
     ]
     if len(states) > len(run.ranks):
-        notes.append(f"{len(states)} processes wrote as {len(run.ranks)} rank(s): rows are joined.")
+        ranks = counted(len(run.ranks), "rank")
+        notes.append(f"{len(states)} processes wrote as {ranks}: rows are joined.")
     if left_out := len(run.all_processes) - len(states):
-        notes.append(f"{left_out} process(es) used torch but ran no model, and are left out.")
+        notes.append(f"Left out: {counted(left_out, 'process')} that used torch but ran no model.")
+    if states and (unattached := _not_attached(run)):
+        notes.append(f"A process was not observed. {unattached}")
     return notes + _filter_notes(run)
 
 
@@ -138,6 +148,8 @@ def _no_modules_at_l0(run: Run) -> bool:
 
 
 def why_nothing(run: Run, task_failure: str | None) -> str:
+    if not run.processes and (unattached := _not_attached(run)):
+        return unattached
     if not run.processes:
         idle = "No process called a module" if run.level == "L0" else "No process ran torch"
         advice = "If the script called no module, use level=L1. " if run.level == "L0" else ""

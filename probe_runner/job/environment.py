@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 import subprocess
 from collections.abc import Sequence
 from datetime import datetime, timezone
@@ -10,6 +9,9 @@ from importlib import metadata
 from typing import Any
 
 from probe_runner.config.settings import Settings
+
+# Names the test that is running, when the command is pytest.
+TEST_VARIABLE = "PROBE_RUNNER_TEST"
 
 _PACKAGES = ("probe-runner", "torch", "numpy", "numba", "triton", "transformers", "lightning")
 _VARIABLES = (
@@ -21,8 +23,6 @@ _VARIABLES = (
     "PYTHONHASHSEED",
     "SLURM_JOB_ID",
 )
-_SECRET_NAME = r"-{0,2}\+?(?:[\w.-]*[_.-])?(?:token|secret|passw(?:or)?d|(?:api|access)[_-]?key)"
-_HIDDEN = "<hidden>"
 
 
 def describe_environment(settings: Settings, command: Sequence[str]) -> dict[str, Any]:
@@ -36,17 +36,6 @@ def describe_environment(settings: Settings, command: Sequence[str]) -> dict[str
         "command": command,
         "git_commit": _git_commit(),
     }
-
-
-def without_secrets(words: Sequence[str]) -> list[str]:
-    """Hide the values of arguments such as `--hf-token X`, and passwords in URLs."""
-    shown = []
-    for before, word in zip(["", *words], words, strict=False):
-        if before.startswith("-") and re.fullmatch(_SECRET_NAME, before, re.IGNORECASE):
-            word = _HIDDEN
-        word = re.sub(rf"(?i)((?:^|\s){_SECRET_NAME}=)\S+", rf"\1{_HIDDEN}", word)
-        shown.append(re.sub(r"(://[^/:@\s]*:)[^/@\s]+@", rf"\1{_HIDDEN}@", word))
-    return shown
 
 
 def _version(package: str) -> str | None:

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import random
+import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from probe_runner.capture.install import install_capture
 from probe_runner.capture.ranks import describe_runtime
 from probe_runner.capture.tracker import Tracker
 from probe_runner.errors import ProbeAbort, StopRun
+from probe_runner.job.environment import TEST_VARIABLE
 from probe_runner.job.planning import Job
 from probe_runner.job.running_task import RunningTask, record_failure
 from probe_runner.store.state import ProcessState
@@ -39,6 +42,7 @@ class Observation:
         self, job: Job, folder: Path, on_stop: Callable[[str, bool], BaseException]
     ) -> None:
         self.folder = folder
+        self.follows_forks = False
         self._job = job
         self._on_stop = on_stop
         self._tracker = Tracker(job.settings, self)
@@ -53,6 +57,7 @@ class Observation:
         self._capture = contextlib.ExitStack()
         self._stop: tuple[str, bool] | None = None
         self._stop_deadline = 0.0
+        self._seen_at_step_end = 0
 
     def start(self, existing_objects: bool, reseed: bool = True) -> None:
         """With `existing_objects`, look for optimizers that were made before the probe."""
@@ -83,6 +88,8 @@ class Observation:
         if self._any_failed() or tracker.seen or tracker.world.distributed:
             for task in self._tasks:
                 tracker.guarded(task.flush)
+        for task in self._tasks:
+            tracker.guarded(task.writer.close)
 
     def _any_failed(self) -> bool:
         return any(task.writer.state.status == "probe_failed" for task in self._tasks)
@@ -102,6 +109,12 @@ class Observation:
         if self._job.settings.step_on == "manual" and self._tracker.running:
             self._tracker.guarded(self._tracker.clock.end_step)
 
+    def end_test(self) -> None:
+        """End the step with a test, so that what is judged at a step's end belongs to that test."""
+        tracker = self._tracker
+        if tracker.running and tracker.seen != self._seen_at_step_end:
+            tracker.guarded(tracker.clock.end_step)
+
     def between_handlers(self, action: Callable[[], None]) -> None:
         """Run `action` now or, if a handler is in the middle of writing, when that returns."""
         if self._tracker.thread.busy:
@@ -120,7 +133,8 @@ class Observation:
             self._writer.request_stop(self._tracker.clock.step)
 
     def _stop_now(self) -> None:
-        self._writer.request_stop(self._tracker.clock.step)
+        if TEST_VARIABLE not in os.environ:  # Other processes may be running other tests.
+            self._writer.request_stop(self._tracker.clock.step)
         self._set_status("stopped")
         self._tracker.watching = False
         self._tracker.interruption = self._raise_stop
@@ -139,12 +153,12 @@ class Observation:
     def step_ended(self, step: int) -> None:
         if self._tracker.closing:
             return
+        self._seen_at_step_end = self._tracker.seen
         stop_step = self._writer.stop_step()
         if stop_step is not None and stop_step <= step:
             self._stop_now()
         for task in self._tasks:
-            if task.writer.is_behind():
-                task.flush()
+            task.step_ended()
 
     def note(self, text: str) -> None:
         self._writer.note(text)
@@ -160,6 +174,7 @@ class Observation:
         state.steps, state.seen = tracker.clock.steps_begun, tracker.seen
         state.first_step = tracker.first_step
         state.modules_called, state.updates = tracker.modules_called, tracker.updates
+        state.backward_passes = tracker.backward_passes
         if not state.runtime or tracker.closing:
             state.runtime = describe_runtime()
 
@@ -204,4 +219,16 @@ def _abandon_current() -> None:
         _current.abandon()
 
 
-os.register_at_fork(after_in_child=_abandon_current)
+def forks_for_the_script() -> bool:
+    """In a fork's hook: whether the child will run the script's code, and not only load data."""
+    frames = traceback.walk_stack(sys._getframe())
+    modules = {frame.f_globals.get("__name__") for frame, _ in frames}
+    return modules.isdisjoint({"subprocess", "torch.utils.data.dataloader"})
+
+
+def _note_fork() -> None:
+    if _current is not None and not _current.follows_forks and forks_for_the_script():
+        _current.note("A forked process was not observed. The command line observes those too.")
+
+
+os.register_at_fork(after_in_child=_abandon_current, after_in_parent=_note_fork)

@@ -9,6 +9,7 @@ from typing import Any
 from probe_runner.capture.bus import Subscriber
 from probe_runner.capture.tracker import Tracker
 from probe_runner.config.patterns import Ranges
+from probe_runner.job.disk_budget import DiskBudget
 from probe_runner.job.planning import Job
 from probe_runner.job.session import Session
 from probe_runner.store.state import ProcessState
@@ -34,6 +35,8 @@ class RunningTask:
         self._subscriber = Subscriber(Ranges("steps", job.settings.steps), self._failed)
         self._subscriber.has_own_steps = job.settings.steps != tracker.settings.steps
         self._context = contextlib.ExitStack()
+        self._budget = DiskBudget(job.settings, self.writer, self._leave_bus)
+        self.writer.on_long_step = lambda: self._budget.step_is_long(tracker.clock.step)
         tracker.bus.subscribers.append(self._subscriber)
 
     def start(self, request_stop: Callable[[str, bool], None]) -> None:
@@ -53,6 +56,21 @@ class RunningTask:
     def flush(self) -> None:
         self._as_handler(self._write)  # A row that does not fit its table fails only its task.
 
+    def step_ended(self) -> None:
+        self._as_handler(self._write_step)
+
+    def _write_step(self) -> None:
+        clock = self._tracker.clock
+        if self.writer.is_behind():
+            self._write()
+            self._budget.step_was_written(clock.step)
+        self.writer.put_step_count(clock.steps_begun, self._observed_steps())
+
+    def _leave_bus(self) -> None:
+        """The task gets no more events, as if its chosen steps were over."""
+        self._subscriber.is_done = True
+        self._tracker.bus.choose(self._tracker.clock.step, self._tracker.replays)
+
     def _write(self) -> None:
         # A process counts as rank 0 until it joins its group, and may have recorded rows by then.
         if not self._tracker.rank_is_chosen:
@@ -70,13 +88,18 @@ class RunningTask:
 
     def _describe(self, state: ProcessState) -> None:
         self._describe_process(state)
-        # A task with members has observed whatever its members observed.
-        covered = [self._subscriber] if self._is_member else self._tracker.bus.subscribers
-        state.observed = sum(each.observed for each in covered)
-        state.observed_steps = max(each.observed_steps for each in covered)
+        state.observed = sum(each.observed for each in self._covered())
+        state.observed_steps = self._observed_steps()
         state.watches_calls = self._subscriber.watches_calls
         if state.watches_calls:  # A task that watches no calls applies the filters itself.
             state.unmatched = self._tracker.selection.unmatched()
+
+    def _observed_steps(self) -> int:
+        return max(each.observed_steps for each in self._covered())
+
+    def _covered(self) -> list[Subscriber]:
+        """A task with members has observed whatever its members observed."""
+        return [self._subscriber] if self._is_member else self._tracker.bus.subscribers
 
 
 def record_failure(writer: ProcessWriter, error: Exception, step: int) -> None:

@@ -1,5 +1,6 @@
 """What a task's `probe_observe` is given: events to subscribe to, and places to write."""
 
+import os
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +13,7 @@ from probe_runner.capture.sites import Site
 from probe_runner.capture.sources.followed import FollowedSource, Handler
 from probe_runner.capture.tracker import Tracker
 from probe_runner.config.settings import Settings
+from probe_runner.job.environment import TEST_VARIABLE
 from probe_runner.results.findings import Finding
 from probe_runner.results.ignoring import Ignores
 from probe_runner.store.tables import TableWriter
@@ -110,6 +112,8 @@ class Session:
 
     def report(self, finding: Finding, key: Hashable | None = None) -> None:
         """Store a finding for `run.reported`. A later one with the same key replaces it."""
+        if TEST_VARIABLE in os.environ:
+            finding.details.setdefault("test", os.environ[TEST_VARIABLE])
         self._writer.put_finding(object() if key is None else key, finding)
         self._ignored_in_event = self._tracker.seen if self.ignores(finding) else None
 

@@ -47,7 +47,8 @@ def conclude(
         write_page(run, analysis.sections)
         files.write_text(folder / files.SUMMARY, report_text(run))
     finally:
-        folders.mark_latest(folder)
+        if folder.parent.name == run.task:  # A copy elsewhere gets no link beside it.
+            folders.mark_latest(folder)
     return run, analysis
 
 
@@ -141,6 +142,11 @@ def _report(job: Job, run: Run, analysis: Analysis, ending: Ending) -> dict[str,
         "summary": analysis.summary,
         "error": error,
         "stopped": stopped,
+        "processes": [
+            str(process.folder.relative_to(run.path))
+            for each in (run, *run.members.values())
+            for process in each.all_processes
+        ],
         "findings": by_importance(findings),
         "notes": list(dict.fromkeys([*ending.notes, *notes, *analysis.notes])),
     }

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from probe_runner.config.settings import Settings
 from probe_runner.errors import UsageError
+from probe_runner.job.secrets import refuse_hidden
 
 _CALLER = str(Path(__file__).with_name("call.py"))
 _DOTTED = r"[^\W\d][\w-]*(?:\.[\w-]+)*"
@@ -32,6 +33,7 @@ def build_command(settings: Settings, literal: Sequence[str]) -> list[str]:
     first, *rest = [*(literal or [settings.entrypoint or ""]), *settings.args]
     if any("\0" in word for word in (first, *rest)):
         raise UsageError("entrypoint or args holds a NUL character, which no command can take.")
+    refuse_hidden([first, *rest])
     if literal and (program := _program(first)):
         _check_command(program, rest, settings.nproc)
         command = [program, *rest]

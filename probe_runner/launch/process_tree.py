@@ -1,13 +1,15 @@
 """Makes sure that no process of a command outlives its job.
 
 Run by path with a command's pid, this file is the watchdog: it ends that command and its
-descendants when its stdin closes, which is how it learns that the parent was killed.
+descendants when its stdin closes, which is how it learns that the parent was killed. It also
+prints the number of each warning signal that it gets.
 """
 
 import contextlib
 import ctypes
 import os
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -16,8 +18,11 @@ from collections.abc import Iterable
 import psutil
 
 FLUSH_SECONDS = 10
+# Schedulers warn of a time limit or pre-emption with these, and scripts then save a checkpoint.
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGURG)
 
 _STRAGGLER_SECONDS = 2
+_WITNESS_SECONDS = 0.5
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -37,11 +42,21 @@ class ProcessTree:
         self._watchdog = subprocess.Popen(
             [sys.executable, __file__, str(root)],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
         self._unrelated.add(psutil.Process(self._watchdog.pid))
+
+    def all_were_sent(self, number: int) -> bool:
+        """Whether a signal that we got went to all of the job's processes, as `scancel` sends it.
+
+        Nobody aims a signal at the watchdog, so it gets only those.
+        """
+        assert self._watchdog is not None and self._watchdog.stdout is not None
+        witness = self._watchdog.stdout.fileno()
+        ready = select.select([witness], [], [], _WITNESS_SECONDS)[0]
+        return bool(ready) and number in os.read(witness, 64)
 
     def members(self) -> list[psutil.Process]:
         return _with_descendants(set(psutil.Process().children()) - self._unrelated)
@@ -113,7 +128,14 @@ def _adopt_orphans(on: bool) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(on), 0, 0, 0)
 
 
+def _tell_parent(number: int, _: object) -> None:
+    with contextlib.suppress(OSError):
+        os.write(1, bytes([number]))
+
+
 def _watchdog(root: int) -> None:
+    for number in WARNINGS:
+        signal.signal(number, _tell_parent)
     # Descendants are listed every second, because once torchrun has died, its ranks are no longer
     # its children and could not be found.
     known = [psutil.Process(root)]

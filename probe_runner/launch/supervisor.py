@@ -15,6 +15,8 @@ from probe_runner.launch.command import search_path
 from probe_runner.launch.output import OutputRelay
 from probe_runner.launch.process_tree import ProcessTree
 from probe_runner.launch.signals import Signals, sparing_children
+from probe_runner.launch.size_forecast import SizeForecast
+from probe_runner.report.text import counted
 from probe_runner.store import folders
 
 # Slurm kills 30 s after its SIGTERM by default, and the report needs some of that.
@@ -40,9 +42,11 @@ def supervise(
         except OSError as error:
             return Ending("failed", f"{command[0]} could not be started: {error.strerror}.")
         tree.start_watchdog(child.pid)
-        notes = _wait(child, tree, signals, _HangWatch(folder, peer_lost))
+        forecast = SizeForecast(folder)
+        notes = _wait(child, tree, signals, _HangWatch(folder, peer_lost), forecast)
         code = child.poll()
     child.poll()
+    forecast.say_when_known(now=True)
     ending = Ending("interrupted", signals.reason) if signals.received else _ending(code)
     ending.notes = [*notes, *relay.notes]
     return ending
@@ -61,16 +65,23 @@ def _start(command: Sequence[str], folder: Path, relay: OutputRelay) -> "subproc
 
 
 def _wait(
-    child: "subprocess.Popen[bytes]", tree: ProcessTree, signals: Signals, watch: "_HangWatch"
+    child: "subprocess.Popen[bytes]",
+    tree: ProcessTree,
+    signals: Signals,
+    watch: "_HangWatch",
+    forecast: SizeForecast,
 ) -> list[str]:
     """Return once the command has ended or has to be ended, with notes for the report."""
     while not signals.received:
         if _ended(child, _TICK):
             left = tree.stragglers()
-            return (
-                [f"The command left {left} process(es) running, which were ended."] if left else []
-            )
+            note = f"The command left {counted(left, 'process')} running, now ended."
+            return [note] if left else []
         tree.reap()
+        while signals.warnings:
+            if not tree.all_were_sent(number := signals.warnings.pop(0)):
+                child.send_signal(number)
+        forecast.say_when_known()
         if cause := watch.hangs_after():
             return [f"The command made no progress after {cause}, so it was ended."]
     return _interrupt(child, tree, signals)
@@ -97,7 +108,7 @@ def _ended(child: "subprocess.Popen[bytes]", seconds: float) -> bool:
 
 def _pass_on(child: "subprocess.Popen[bytes]", received: signal.Signals) -> None:
     if received != signal.SIGINT:
-        child.terminate()
+        child.send_signal(signal.SIGHUP if received == signal.SIGHUP else signal.SIGTERM)
     elif _foreground_group() is None:
         with contextlib.suppress(ProcessLookupError):
             # The whole group gets it, as from a terminal, since a shell does not forward SIGINT.

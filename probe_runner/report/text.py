@@ -41,7 +41,15 @@ def verdict(run: Run) -> Verdict:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """As in `1 step` and `6 steps`."""
+    plural = "es" if noun.endswith(("s", "ch", "x")) else "s"
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def size_text(size: float) -> str:
+    """A number of bytes, as in `1.2 GB`."""
+    power = min(len(f"{float(f'{size:.3g}'):.0f}") - 1, 17) // 3
+    return f"{size / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
 
 
 def printable(value: Any, limit: int | None = None) -> str:
@@ -87,6 +95,7 @@ def facts(finding: Finding, several_ranks: bool) -> list[tuple[str, str]]:
         ("op", finding.op),
         ("module", finding.module or None),
         ("name", finding.name),
+        ("test", detail_text(finding, "test") or None),
     ]
     return [(label, printable(value, 300)) for label, value in pairs if value is not None]
 

@@ -22,8 +22,10 @@ PAGE = "report.html"
 LOG = "entrypoint.log"
 ENDING = "ending.json"
 STOP = "stop-requested"
+NOT_ATTACHED = "not-attached.txt"
 
 STATE = "state.json"
+STEP_COUNT = "step-count"
 FINDINGS = "findings.json"
 MODULES = "modules.json"
 

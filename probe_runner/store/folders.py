@@ -38,12 +38,17 @@ def unwritable(folder: Path, error: OSError) -> UsageError:
 
 
 def mark_latest(folder: Path) -> None:
-    """Point `latest` at this finished run, unless it points at a higher version."""
+    """Point `latest` at this finished run, unless it points at a higher version.
+
+    Anything of that name that is not a link to a version is the user's, and stays.
+    """
     if not _number(folder.name):  # A subjob's folder is no version.
         return
     link = folder.parent / LATEST
     # Errors are ignored: some file systems have no links, and the run does not need this one.
     with contextlib.suppress(OSError), _locked(folder.parent):
+        if os.path.lexists(link) and not _number(os.readlink(link)):  # A file raises OSError.
+            return
         if link.exists() and _number(link.resolve().name) > _number(folder.name):
             return
         with files.replacing(link) as draft:

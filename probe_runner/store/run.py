@@ -1,5 +1,6 @@
 """Reads a stored run."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
@@ -120,7 +121,7 @@ class Run:
 
     @cached_property
     def processes(self) -> list[Process]:
-        """The processes that ran a model. One that only prepared or launched ranks is left out."""
+        """The processes that ran a model or found something. Those that only prepared are not."""
         working = [each for each in self.all_processes if _did_work(each.state)]
         return working or self.all_processes
 
@@ -141,7 +142,8 @@ class Run:
         found = []
         for process in self.processes:
             path = process.folder / files.FINDINGS
-            for finding in _findings(path, files.read_json(path, list)) if path.exists() else []:
+            stored = files.read_json(path, list) if process.state.findings or path.exists() else []
+            for finding in _findings(path, stored):
                 found.append(dataclasses.replace(finding, rank=process.state.rank, task=self.task))
         return found + [each for member in self.members.values() for each in member.reported]
 
@@ -150,6 +152,17 @@ class Run:
         """The class of each module of the first process, by path."""
         paths = [process.folder / files.MODULES for process in self.processes]
         return next((files.read_json(path) for path in paths if path.exists()), {})
+
+    def verify(self) -> None:
+        """Raise UsageError, naming the file, if any of the processes' data is lost or damaged."""
+        from probe_runner.store.tables import table_path, verify
+
+        self.reported  # noqa: B018
+        for process in self.processes:
+            for name, seal in process.state.tables.items():
+                verify(table_path(process.folder, name), seal)
+        for member in self.members.values():
+            member.verify()
 
     @cached_property
     def records(self) -> "pd.DataFrame":
@@ -199,7 +212,8 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
 
 def _did_work(state: ProcessState) -> bool:
-    return state.distributed or bool(state.modules_called or state.updates)
+    trained = state.updates or state.backward_passes
+    return bool(state.distributed or state.modules_called or trained or state.findings)
 
 
 def _read_versioned(path: Path) -> dict[str, Any]:
@@ -216,7 +230,12 @@ def _read_versioned(path: Path) -> dict[str, Any]:
 
 def _process(folder: Path) -> Process:
     stored = known_fields(ProcessState, files.read_json(folder / files.STATE))
-    return Process(folder, ProcessState(**stored))
+    state = ProcessState(**stored)
+    if state.status == "running":
+        with contextlib.suppress(OSError, ValueError):  # It may have died before its first step.
+            counts = (folder / files.STEP_COUNT).read_text().split()
+            state.steps, state.observed_steps = map(int, counts)
+    return Process(folder, state)
 
 
 def _findings(path: Path, stored: Any) -> list[Finding]:

@@ -12,7 +12,8 @@ class ProcessState:
     `steps` is one more than the number of the last step that began.
     `seen` counts events of any step, and `observed` those that passed the filters.
     `unmatched` names the patterns that matched nothing here. One is reported only if it matched in
-    no process.
+    no process. `findings` counts those in the findings file, and is None in runs of release 0.1.
+    `first_step_bytes` is what the first recorded step took, scaled up to all the ranks.
     """
 
     rank: int = 0
@@ -26,6 +27,9 @@ class ProcessState:
     observed_steps: int = 0
     modules_called: int = 0
     updates: int = 0
+    backward_passes: int = 0
+    findings: int | None = None
+    first_step_bytes: int = 0
     seen: int = 0
     observed: int = 0
     notes: list[str] = field(default_factory=list)

@@ -26,12 +26,20 @@ COLUMN_TYPES = {
 class TableWriter:
     """Appends rows to one table. They reach the disk at each step's end, and when many wait."""
 
-    def __init__(self, name: str, columns: Mapping[str, str], folder: Callable[[], Path]) -> None:
+    def __init__(
+        self,
+        name: str,
+        columns: Mapping[str, str],
+        folder: Callable[[], Path],
+        on_long_step: Callable[[], None] = lambda: None,
+    ) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
             raise ValueError(f"table name {name!r} must be lower-case letters, digits and _")
         self.name = name
         self._schema = pa.schema({column: COLUMN_TYPES[kind] for column, kind in columns.items()})
         self._folder = folder
+        self._on_long_step = on_long_step
+        self.row_bytes = 0
         self._rows: list[Sequence[Any]] = []
         self._size = self._sealed_size = 0
         self._digest = xxhash.xxh3_64()
@@ -44,6 +52,7 @@ class TableWriter:
         self._rows.append(row)
         if len(self._rows) >= BATCH_ROWS:
             self.flush()
+            self._on_long_step()
 
     def is_behind(self) -> bool:
         return bool(self._rows) or self._size != self._sealed_size
@@ -55,6 +64,7 @@ class TableWriter:
             columns = zip(zip(*rows, strict=True), self._schema.types, strict=True)
             arrays = [_array(values, kind) for values, kind in columns]
             pieces.append(pa.record_batch(arrays, schema=self._schema).serialize())
+            self.row_bytes += pieces[-1].size
         for piece in pieces:
             # Opened for each write, so that a forked process inherits no half-written buffer.
             with table_path(self._folder(), self.name).open("ab") as file:
@@ -98,10 +108,13 @@ def read_batches(path: Path, seal: Mapping[str, Any]) -> Iterator[pa.RecordBatch
 
 def verify(path: Path, seal: Mapping[str, Any]) -> None:
     digest, left = xxhash.xxh3_64(), seal["bytes"]
-    with path.open("rb") as file:
-        while left and (block := file.read(min(left, 1 << 20))):
-            digest.update(block)
-            left -= len(block)
+    try:
+        with path.open("rb") as file:
+            while left and (block := file.read(min(left, 1 << 20))):
+                digest.update(block)
+                left -= len(block)
+    except OSError as error:
+        raise damaged(path, str(error.strerror)) from None
     if left:
         raise damaged(path, f"truncated: the last {left} of {seal['bytes']} bytes are missing")
     if digest.hexdigest() != seal["xxh3"]:

@@ -2,10 +2,12 @@
 
 import contextlib
 import itertools
+import os
 import sys
 import time
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from probe_runner.results.findings import Finding
 from probe_runner.store import files
@@ -18,8 +20,10 @@ HEARTBEAT_SECONDS = 1
 
 class ProcessWriter:
     def __init__(self, run_folder: Path, identify: Callable[[ProcessState], None]) -> None:
-        self.state = ProcessState()
+        self.state = ProcessState(findings=0)
         self.run_folder = run_folder
+        # Called when a table has so many rows that it writes them before the step has ended.
+        self.on_long_step: Callable[[], None] = lambda: None
         self._identify = identify
         self._folder: Path | None = None
         self._tables: list[TableWriter] = []
@@ -27,6 +31,7 @@ class ProcessWriter:
         self._findings_changed = False
         self._modules_written = 0
         self._next_heartbeat = 0.0
+        self._step_count: BinaryIO | None = None
 
     def folder(self) -> Path:
         """This process's folder.
@@ -40,8 +45,15 @@ class ProcessWriter:
         return self._folder
 
     def table(self, name: str, columns: Mapping[str, str]) -> TableWriter:
-        self._tables.append(TableWriter(name, columns, self.folder))
+        self._tables.append(TableWriter(name, columns, self.folder, self.on_long_step))
         return self._tables[-1]
+
+    def row_bytes(self) -> int:
+        return sum(table.row_bytes for table in self._tables)
+
+    def size(self) -> int:
+        """The bytes in this process's folder, with the task's own files."""
+        return sum(path.stat().st_size for path in self.folder().rglob("*") if path.is_file())
 
     def put_finding(self, key: Hashable, finding: Finding | None) -> None:
         if finding is None:
@@ -78,7 +90,22 @@ class ProcessWriter:
         if self._findings_changed:
             files.write_json(self.folder() / files.FINDINGS, list(self._findings.values()))
             self._findings_changed = False
+            self.state.findings = len(self._findings)
         self.write_state()
+
+    def put_step_count(self, steps: int, observed_steps: int) -> None:
+        """Store the counts at every step, so that they are right after a sudden death too.
+
+        Rewriting the whole state would take longer than a step of a small model.
+        """
+        if self._step_count is None:
+            self._step_count = (self.folder() / files.STEP_COUNT).open("wb", buffering=0)
+        os.pwrite(self._step_count.fileno(), b"%20d %20d" % (steps, observed_steps), 0)
+
+    def close(self) -> None:
+        if self._step_count is not None:
+            self._step_count.close()
+            Path(self._step_count.name).unlink(missing_ok=True)
 
     def write_state(self) -> None:
         self._identify(self.state)

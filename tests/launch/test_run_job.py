@@ -86,12 +86,15 @@ def test_a_failed_script_gets_a_report_that_can_be_made_again(code, said):
     assert latest("stopper").report == run.report
 
 
-def test_sigterm_flushes_the_data_and_reports(running):
-    write_script("""
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_flushes_the_data_and_reports(name, running):
+    write_script(f"""
         import os, pathlib, signal, time, torch
         torch.nn.Linear(2, 2)(torch.ones(2))
         pathlib.Path("pid").write_text(str(os.getpid()))
-        os.kill(os.getppid(), signal.SIGTERM)
+        os.kill(os.getppid(), signal.{name})
+        if signal.{name} == signal.SIGINT and os.getpgrp() != os.getpid():
+            os.kill(os.getpid(), signal.SIGINT)  # A terminal would send it to both.
         time.sleep(300)
     """)
     assert main(["task=tensor_check", "level=L0", "--", "train.py"]) == 3
@@ -99,6 +102,26 @@ def test_sigterm_flushes_the_data_and_reports(running):
     assert run.status == "interrupted" and len(run.records)
     assert [process.state.status for process in run.processes] == ["interrupted"]
     assert not running(*pids())
+
+
+@pytest.mark.parametrize(
+    ("name", "to_all"), [("SIGUSR1", False), ("SIGUSR2", False), ("SIGUSR1", True)]
+)
+def test_a_schedulers_warning_reaches_the_script_once_and_ends_nothing(name, to_all, capfd):
+    write_script(f"""
+        import psutil, signal, time
+        signal.signal(signal.{name}, lambda *_: print("checkpoint"))
+        parent = psutil.Process().parent()
+        time.sleep({2 * to_all})
+        born = psutil.Process().create_time()
+        ours = [each for each in parent.children() if each.create_time() >= born]
+        for process in [parent, *(ours if {to_all} else [])]:
+            process.send_signal(signal.{name})
+        time.sleep(2)
+    """)
+    main(["task=stopper", "--", "train.py"])
+    assert capfd.readouterr().out.count("checkpoint") == 1
+    assert "Nothing was observed" in latest("stopper").report["error"]
 
 
 def test_without_a_terminal_sigint_is_passed_on(start, eventually):

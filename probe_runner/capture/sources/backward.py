@@ -56,6 +56,7 @@ class BackwardSource:
         tracker = self._tracker
         self._gradients.finish_all(emit=False)  # A backward that raised leaves records open.
         tracker.backwards.clear()
+        tracker.backward_passes += 1
         tracker.clock.backward_begins()
         tracker.refresh()
         tensors = [root for root in roots if isinstance(root, torch.Tensor)]
