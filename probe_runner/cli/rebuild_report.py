@@ -60,7 +60,8 @@ def conclude_again(run: Run) -> tuple[Run, Analysis]:
 def _complete_analysis(job: planning.Job, run: Run, earlier: list[Finding]) -> Analysis:
     """Analyse the run, or raise UsageError if it has lost data since its report was made."""
     run.verify()
-    for folder in run.report.get("processes", ()):
+    ending = run.path / files.ENDING
+    for folder in files.read_json(ending).get("processes", ()) if ending.exists() else ():
         files.read_json(run.path / folder / files.STATE)
     analysis = verdict.analyze(job, run)
     if analysis.failure and not analysis.findings:

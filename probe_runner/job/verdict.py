@@ -38,7 +38,9 @@ def conclude(
 
     run = Run(folder)
     job = stored_job(run)
-    files.write_json(folder / files.ENDING, ending)  # `--report` needs it.
+    # `--report` needs the ending, and the list lets it notice that a process's folder is lost.
+    processes = [str(path.parent.relative_to(folder)) for path in folder.rglob(files.STATE)]
+    files.write_json(folder / files.ENDING, {**vars(ending), "processes": processes})
     analysis = analysis or analyze(job, run)
     report = _report(job, run, analysis, ending)
     files.write_json(folder / files.REPORT, report, indent=2)
@@ -142,11 +144,6 @@ def _report(job: Job, run: Run, analysis: Analysis, ending: Ending) -> dict[str,
         "summary": analysis.summary,
         "error": error,
         "stopped": stopped,
-        "processes": [
-            str(process.folder.relative_to(run.path))
-            for each in (run, *run.members.values())
-            for process in each.all_processes
-        ],
         "findings": by_importance(findings),
         "notes": list(dict.fromkeys([*ending.notes, *notes, *analysis.notes])),
     }
