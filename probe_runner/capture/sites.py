@@ -64,8 +64,15 @@ class SiteFinder:
         """The current site, or None if no user code has been entered since `code` was."""
         return self.here() if self._frames(code) else None
 
-    def _frames(self, until: CodeType | None) -> tuple[Frame, ...]:
-        frame: FrameType | None = sys._getframe(3)
+    def outside(self, code: CodeType) -> Site:
+        """The current site, without the frames that were entered since `code` was."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code is not code:
+            frame = frame.f_back
+        return self._site(self._frames(None, frame))
+
+    def _frames(self, until: CodeType | None, start: FrameType | None = None) -> tuple[Frame, ...]:
+        frame: FrameType | None = start or sys._getframe(3)
         frames: tuple[Frame, ...] = ()
         while frame is not None and (code := frame.f_code) is not until:
             if code is self.player:

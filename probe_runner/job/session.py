@@ -84,8 +84,8 @@ class Session:
         return self._tracker.unrecorded_calls
 
     def site(self) -> Site:
-        """Where the user's code is now."""
-        return self._tracker.sites.here()
+        """Where the user's code is now. The frames of the task's own handler are left out."""
+        return self._tracker.sites.outside(self._tracker.bus.send.__code__)
 
     def modules(self) -> list[tuple[str, torch.nn.Module]]:
         """The modules of every model called so far, each with its path."""

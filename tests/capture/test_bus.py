@@ -134,3 +134,13 @@ def test_a_followed_function_is_seen_in_every_step_until_the_context_ends():
     observed_by([subscribe], work, steps=[1], step_on="manual")
     assert seen == [(True, False, False), (True, True, True)]
     assert torch.nn.Module.train is original
+
+
+def test_a_handlers_own_frames_are_no_part_of_the_site():
+    sites = []
+
+    def subscribe(session):
+        session.subscribe(after_backward=lambda: sites.append(session.site()))
+
+    observed_by([subscribe], step_of_adam)
+    assert sites[0].stack[0][2] == "step_of_adam"
