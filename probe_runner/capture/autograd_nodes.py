@@ -1,5 +1,8 @@
 """Remembers which forward call made each autograd node, to place a backward kernel."""
 
+import threading
+from typing import Any
+
 import torch
 
 from probe_runner.capture.events import Call
@@ -8,12 +11,17 @@ next_node_number = torch.autograd._get_sequence_nr
 
 _GENERATION = 5_000
 _LONGEST_STEP = 500_000
+_OWNER = "probe_runner"
 
 
 class NodeOwners:
     """Maps a node's sequence number to its call.
 
     Entries move from a young dict to an old one and are then dropped, which bounds the memory.
+
+    An accelerator's backward runs on a thread that numbers its own nodes from 0. It makes nodes
+    under checkpointing and `create_graph=True`, and those carry their call in their `metadata`.
+    Keeping the backward on the script's thread would change the order in which gradients are added.
     """
 
     def __init__(self) -> None:
@@ -21,6 +29,8 @@ class NodeOwners:
         self._old: dict[int, Call] = {}
         self._writer: Call | None = None
         self._next = 0
+        self._has_marked = False
+        self._unmarked: dict[int, tuple[Call, list[torch.Tensor]]] = {}  # By thread.
 
     def claim(self, call: Call) -> None:
         """Called at each kernel. Autograd makes a kernel's node just before running it."""
@@ -44,7 +54,36 @@ class NodeOwners:
     def give(self, number: int, call: Call) -> None:
         self._young[number] = call
 
-    def owner(self, number: int) -> Call | None:
+    def mark_later(self, call: Call) -> None:
+        """For a call on a backward thread. Its results get their node only after it returns."""
+        self.mark()
+        if _needs_gradient(call):
+            self._unmarked[threading.get_ident()] = call, [tensor for _, tensor in call.outputs]
+
+    def mark(self) -> None:
+        """Put the call that `mark_later` was last given on its nodes."""
+        if self._unmarked and (waiting := self._unmarked.pop(threading.get_ident(), None)):
+            self._mark(*waiting)
+
+    def mark_all(self) -> None:
+        """Called when a backward has ended, so that no other thread is in the middle of a call."""
+        while self._unmarked:
+            self._mark(*self._unmarked.popitem()[1])
+
+    def _mark(self, call: Call, results: list[torch.Tensor]) -> None:
+        self._has_marked = True
+        for result in results:
+            # Writing to a view gives its base a new node too.
+            written = [result._base] if call.info.in_place and result._base is not None else []
+            for tensor in (result, *written):
+                if tensor.grad_fn is not None:
+                    metadata: Any = tensor.grad_fn.metadata
+                    metadata.setdefault(_OWNER, call)
+
+    def owner(self, node: Any) -> Call | None:
+        if self._has_marked and (call := node.metadata.get(_OWNER)):
+            return call
+        number = node._sequence_nr()
         return self._young.get(number) or self._old.get(number)
 
     def age(self) -> None:

@@ -71,11 +71,17 @@ class Bus:
     after_view: Listeners
     after_module: Listeners
     after_function: Listeners
+    before_custom: Listeners
+    after_custom: Listeners
     before_backward: Listeners
     after_backward: Listeners
     before_update: Listeners
     after_update: Listeners
     step_end: Listeners
+
+    # Where there is an accelerator, `accelerator.py` sets these.
+    is_paused: Callable[[], bool] | None = None
+    is_scripts_error: Callable[[Exception], bool] | None = None
 
     def __init__(self) -> None:
         self.subscribers: list[Subscriber] = []
@@ -114,6 +120,8 @@ class Bus:
         )
 
     def send(self, listeners: Listeners, *args: Any) -> None:
+        if self.is_paused is not None and self.is_paused():
+            return
         for subscriber, handler in listeners:
             memo_owner[0] = subscriber
             try:
@@ -122,6 +130,8 @@ class Bus:
                 self.fail(subscriber, error)
 
     def fail(self, subscriber: Subscriber, error: Exception) -> None:
+        if self.is_scripts_error is not None and self.is_scripts_error(error):
+            return
         subscriber.failed = True
         self.rewire()
         subscriber.on_failure(error)

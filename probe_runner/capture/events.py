@@ -19,7 +19,7 @@ class Call:
 
     Its tensors are there only while a handler runs: keeping a Call keeps none of them alive.
 
-    kind      `module`, `api` (custom autograd functions too) or `kernel`
+    kind      `module`, `api` (custom autograd functions too), `kernel`, or a compiled `graph`
     name      the record name; `op` is the function's name or the module's class
     family    the first word of the name, such as `Module`, `Tensor`, `Autograd` or `Aten`
     info      what kind of op it is; nothing is known of a module or a custom function
@@ -191,6 +191,8 @@ class Handlers:
     after_module                 every module's forward, whatever the level and the filters
     after_function               every torch function outside backward passes and updates,
                                  whatever the level and the filters
+    before_custom, after_custom  around code whose own kernels may write unseen: a custom autograd
+                                 function, its backward, or a graph that stays compiled
     before_backward              with the tensors that it starts from
     after_backward
     before_update, after_update  around an optimizer's step, a skipped one too;
@@ -214,6 +216,8 @@ class Handlers:
     after_update: Callable[[Update], None] | None = None
     step_end: Callable[[int], None] | None = None
     views: bool = True
+    before_custom: Callable[[Call], None] | None = None
+    after_custom: Callable[[Call], None] | None = None
 
 
 def result_slots(result: Any) -> Slots:

@@ -9,11 +9,13 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data._utils import worker
 
+from probe_runner.capture.accelerator import install_accelerator_rules
 from probe_runner.capture.module_owners import live_instances
 from probe_runner.capture.patches import wrap
 from probe_runner.capture.sources.backward import BackwardSource
 from probe_runner.capture.sources.calls import CallRunner
 from probe_runner.capture.sources.compiled import install_compile_policy
+from probe_runner.capture.sources.custom_code import CustomCodeSource
 from probe_runner.capture.sources.functions import ApiSource
 from probe_runner.capture.sources.kernels import KernelSource
 from probe_runner.capture.sources.modules import ModuleSource
@@ -37,6 +39,7 @@ def install_capture(tracker: Tracker, undo: ExitStack, existing_objects: bool) -
     _leave_loader_workers_alone(tracker, undo)
     _learn_rank_at_once(tracker, undo)
     install_warning_sites(undo)
+    install_accelerator_rules(tracker, undo)
     if watchers := [each for each in tracker.bus.subscribers if each.needs_modes]:
         tracker.filters_calls = tracker.selection.filters
         if not all(each.dormant for each in watchers):
@@ -53,6 +56,8 @@ def _install_modes(tracker: Tracker, runner: CallRunner, undo: ExitStack) -> Non
     wants_kernels = any(each.wants_kernels for each in tracker.bus.subscribers)
     if wants_kernels or tracker.kinds != ("module",):
         api.install_custom_functions(undo)
+    if wants_kernels:
+        CustomCodeSource(tracker, runner).install(undo)
     undo.callback(tracker.modes.switch, False, False)
 
 

@@ -2,18 +2,27 @@
 
 import os
 import sys
+import threading
+from functools import cache
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+import torch
+
 from probe_runner.capture.user_files import is_user_file
+from probe_runner.results.findings import is_installed
 
 _MAX_CACHED = 50_000
+_graph_task = torch._C._current_graph_task_id
 
 Frame = tuple[str, int, str]
 
 
 class Site(NamedTuple):
-    """The innermost frame outside torch and this package. `stack` starts with that frame."""
+    """The innermost frame outside torch and this package. `stack` starts with that frame.
+
+    If all of its frames are in installed packages, it ends with the nearest frame that is not.
+    """
 
     file: str | None
     line: int | None
@@ -35,6 +44,7 @@ class _UserFiles(dict[str, str | None]):
 
 
 _user_files = _UserFiles()
+_is_installed = cache(is_installed)
 
 
 class SiteFinder:
@@ -45,6 +55,7 @@ class SiteFinder:
     """
 
     boundary: CodeType | None = None
+    _backward: tuple[int, Site] | None = None  # The thread and site that started the running one.
 
     def __init__(self, stack_depth: int) -> None:
         self._frames_kept = stack_depth + 1
@@ -56,9 +67,24 @@ class SiteFinder:
     def here(self, enclosing: Site | None = None) -> Site:
         """The current site. Given that of the enclosing call, only frames within it are read."""
         if enclosing is None:
-            return self._site(self._frames(None))
+            frames = self._frames(None)
+            if self._backward is not None and self.on_backward_thread():
+                frames += self._backward[1].stack
+            return self._site(frames)
         frames = self._frames(self.boundary)
         return self._site(frames + enclosing.stack) if frames else enclosing
+
+    def backward_begins(self) -> None:
+        self._backward = None
+        self._backward = threading.get_ident(), self.here()
+
+    def backward_ends(self) -> None:
+        self._backward = None
+
+    def on_backward_thread(self) -> bool:
+        """Whether this is an accelerator's backward thread, which lacks the script's frames."""
+        started = self._backward
+        return started is not None and started[0] != threading.get_ident() and _graph_task() != -1
 
     def inside(self, code: CodeType) -> Site | None:
         """The current site, or None if no user code has been entered since `code` was."""
@@ -74,23 +100,29 @@ class SiteFinder:
     def _frames(self, until: CodeType | None, start: FrameType | None = None) -> tuple[Frame, ...]:
         frame: FrameType | None = start or sys._getframe(3)
         frames: tuple[Frame, ...] = ()
+        has_own = False
         while frame is not None and (code := frame.f_code) is not until:
             if code is self.player:
                 return frames + self.taped
             file = _user_files[code.co_filename]
             if file is not None:
-                frames += ((file, frame.f_lineno, code.co_name),)
-                if len(frames) == self._frames_kept:
+                has_own = has_own or not _is_installed(file)
+                if has_own or len(frames) < self._frames_kept:
+                    frames += ((file, frame.f_lineno, code.co_name),)
+                if has_own and len(frames) >= self._frames_kept:
                     break
             frame = frame.f_back
         return frames
 
     def _site(self, frames: tuple[Frame, ...]) -> Site:
         """One object for each stack, so that sites compare by identity."""
-        stack = frames[: self._frames_kept]
-        site = self._sites.get(stack)
+        site = self._sites.get(frames)
         if site is None:
             if len(self._sites) > _MAX_CACHED:
                 self._sites.clear()
-            site = self._sites[stack] = Site(*stack[0][:2], stack) if stack else _NOWHERE
+            stack = frames[: self._frames_kept]
+            own = [frame for frame in frames if not _is_installed(frame[0])]
+            stack += tuple(frame for frame in own[:1] if frame not in stack)
+            new = Site(*stack[0][:2], stack) if stack else _NOWHERE
+            site = self._sites[frames] = self._sites.setdefault(stack, new)
         return site

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import sysconfig
 from functools import cache
 
@@ -10,6 +11,8 @@ from probe_runner.results.findings import is_installed
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = _PACKAGE + "demo.py"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# Inductor writes its code to its cache folder, under the name of a hash.
+_GENERATED = re.compile(r"/c[a-z2-7]{51}\.py$")
 
 
 def is_user_file(file: str) -> bool:
@@ -17,6 +20,8 @@ def is_user_file(file: str) -> bool:
     if file.startswith((_STANDARD_LIBRARY, "<frozen ")) and not is_installed(file):
         return False
     if file.endswith("typing_extensions.py"):  # torch wraps its deprecated functions with it.
+        return False
+    if _GENERATED.search(file):
         return False
     return not (file.startswith((_torch_folder(), "<eval_with_key>")) or is_own_file(file))
 

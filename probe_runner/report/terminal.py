@@ -161,6 +161,7 @@ class _Screen:
         yield from self._site(finding)
         yield from self._operands(finding)
         yield from self._field("cause", text.detail_text(finding, "cause"), 3)
+        yield from self._upstream(finding)
         yield from self._field("remedy", text.detail_text(finding, "remedy"), 3)
         yield from self._path(finding)
         if command := text.detail_text(finding, "command"):
@@ -188,6 +189,14 @@ class _Screen:
                 yield _labelled(label, Text.assemble(slot.ljust(slot_width), line))
                 label = slot = ""
         if more := len(operands) - len(shown):
+            yield _labelled("", _left_out(f"{more:,} more"))
+
+    def _upstream(self, finding: Finding) -> Iterator[Text]:
+        hops = text.upstream(finding)
+        for index, (where, message) in enumerate(hops[: self.items]):
+            yield _labelled("" if index else "upstream", Text(where, "cyan"))
+            yield from self._field("", message, 2)
+        if more := len(hops[self.items :]):
             yield _labelled("", _left_out(f"{more:,} more"))
 
     def _path(self, finding: Finding) -> Iterator[Text]:

@@ -147,6 +147,18 @@ def worst_operands(
     return [operands[index] for index in sorted(bad_first[:count])]
 
 
+def upstream(finding: Finding) -> list[tuple[str, str]]:
+    """The place of each earlier cause, and its sentence."""
+    hops = [each for each in detail_list(finding, "upstream") if isinstance(each, dict)]
+    return [(_place_and_step(each), str(each.get("message", ""))) for each in hops]
+
+
+def _place_and_step(hop: dict[str, Any]) -> str:
+    where = [place(from_here(hop["file"]), hop.get("line"))] if hop.get("file") else []
+    when = [] if hop.get("step") is None else [printable(f"step {hop['step']}", 40)]
+    return ", ".join(where + when)
+
+
 def both_ends(hops: Sequence[Any], count: int) -> list[Any]:
     """At most `count` items. The middle of a longer path is replaced by "(N more)"."""
     if len(hops) <= count:

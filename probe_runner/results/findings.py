@@ -25,6 +25,8 @@ class Finding:
     The reports give these keys of `details` a place of their own: `cause` and `remedy` (text),
     `source` (the line's text), `excerpt` ([line, text] pairs), `stack` ([file, line, function]
     triples, innermost first), `operands` ({slot, summary, bad} each), `path` (text for each hop),
+    `upstream` ({file, line, step, op, message} for each earlier cause, nearest first),
+    `user_frame` (the nearest frame outside installed packages, if `file` is in one),
     `count`, and `command` (a shell command that shows the fault again).
     """
 
@@ -78,13 +80,17 @@ class Finding:
 
 
 def site_details(file: str | None, line: int | None, stack: Sequence[Any] = ()) -> dict[str, Any]:
-    """The `source`, `excerpt` and `stack` of a finding's details."""
+    """The `source`, `excerpt`, `stack` and `user_frame` of a finding's details."""
+    frames: dict[str, Any] = {"stack": list(stack)}
+    own = [frame for frame in stack if not is_installed(frame[0])]
+    if own and file and is_installed(file):
+        frames["user_frame"] = own[0]
     lines = linecache.getlines(file) if file else []
     if line is None or not 0 < line <= len(lines):
-        return {"stack": list(stack)}
+        return frames
     around = range(max(line - 3, 1), min(line + 2, len(lines)) + 1)
     excerpt = [(number, lines[number - 1].rstrip()[:400]) for number in around]
-    return {"source": lines[line - 1].strip()[:400], "excerpt": excerpt, "stack": list(stack)}
+    return {"source": lines[line - 1].strip()[:400], "excerpt": excerpt, **frames}
 
 
 def is_installed(file: str) -> bool:

@@ -122,3 +122,12 @@ def test_a_closed_pipe_changes_no_exit_code(stored):
     done = subprocess.run([sys.executable, "-c", code], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_earlier_causes_are_on_the_screen_and_the_page_as_text(stored, origin, printed):
+    hop = {"file": "ema.py", "line": 17, "step": 3, "op": "add", "message": "It <b>grew[/b]."}
+    origin.details["upstream"] = [hop, "not a hop"]
+    run = stored([origin])
+    assert "upstream ema.py:17, step 3\n         It <b>grew[/b]." in printed(run)
+    write_page(run, ())
+    assert "It &lt;b&gt;grew[/b]." in (run.path / "report.html").read_text()

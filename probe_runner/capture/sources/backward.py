@@ -34,6 +34,7 @@ class BackwardSource:
                 with torch.autograd.set_multithreading_enabled(False):
                     return original(roots, *args, **kwargs)
             if tracker.in_backward():  # Reentrant checkpointing: a part of the outer backward.
+                tracker.guarded(tracker.nodes.mark)
                 return self._run(original, roots, args, kwargs)
             tracker.guarded(self._begin, roots)
             result = self._run(original, roots, args, kwargs)
@@ -59,11 +60,15 @@ class BackwardSource:
         tracker.backward_passes += 1
         tracker.clock.backward_begins()
         tracker.refresh()
+        if tracker.watching:
+            tracker.sites.backward_begins()
         tensors = [root for root in roots if isinstance(root, torch.Tensor)]
         tracker.announce(tracker.bus.before_backward, tensors)
 
     def _end(self, keeps_graph: bool) -> None:
         tracker = self._tracker
+        tracker.sites.backward_ends()
+        tracker.nodes.mark_all()
         self._gradients.finish_all(emit=tracker.watching)
         tracker.backwards.clear()
         tracker.clock.after_backward = tracker.thread.module is None

@@ -14,6 +14,7 @@ from probe_runner.capture.events import Call, FunctionCall
 from probe_runner.capture.graph_recording import is_tracing
 from probe_runner.capture.patches import wrap
 from probe_runner.capture.sources.calls import CallRunner
+from probe_runner.capture.sources.custom_code import announced
 from probe_runner.capture.tracker import Tracker
 from probe_runner.ops.info import OpInfo, is_in_place, op_info
 from probe_runner.ops.schemas import function_info, is_custom
@@ -155,11 +156,20 @@ class ApiSource(TorchFunctionMode):
             call = self._open(label, cls.apply, args, kwargs)
             if call is None:
                 return original(cls, *args, **kwargs)
-            if self._tracker.bus.wants_kernels or "kernel" in self._tracker.kinds:
-                self._tracker.nodes.give(next_node_number(), call)
-            return self._runner.run(call, original, (cls, *args), kwargs)
+            invoke = announced(self._tracker, call, original)
+            return self._runner.run(call, invoke, (cls, *args), kwargs, self._claim_node(call))
 
         return apply
+
+    def _claim_node(self, call: Call) -> Callable[[Call], None] | None:
+        """Link a custom function to its node, now or by what this returns for after the call."""
+        tracker = self._tracker
+        if not (tracker.bus.wants_kernels or "kernel" in tracker.kinds):
+            return None
+        if tracker.sites.on_backward_thread():
+            return tracker.nodes.mark_later
+        tracker.nodes.give(next_node_number(), call)
+        return None
 
 
 def _written(call: Call) -> Slots:

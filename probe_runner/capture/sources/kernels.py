@@ -100,7 +100,10 @@ class KernelSource(TorchDispatchMode):
                 return None
         bus = tracker.bus
         recorded = self._named_by_kernel and bus.wants_calls
-        if kernel.is_view and not (recorded or bus.before_view or bus.after_view):
+        is_elsewhere = tracker.sites.on_backward_thread()
+        if is_elsewhere:
+            tracker.nodes.mark()
+        elif kernel.is_view and not (recorded or bus.before_view or bus.after_view):
             if torch.is_grad_enabled() and args[0].requires_grad and kernel.op != "detach":
                 view = self._open(kernel)
                 view.args = args
@@ -113,7 +116,8 @@ class KernelSource(TorchDispatchMode):
             call.written = _written(kernel, args, kwargs)
         if kernel.op in _CHANGED_BITS:
             self._note_changed_bits(call)
-        tracker.nodes.claim(call)
+        if not is_elsewhere:
+            tracker.nodes.claim(call)
         tracker.select(call, call if self._named_by_kernel else call.parent)
         bus.send(bus.before_view if kernel.is_view else bus.before_kernel, call)
         if recorded:
@@ -131,6 +135,8 @@ class KernelSource(TorchDispatchMode):
         bus.send(listeners, call)
         if self._named_by_kernel and bus.wants_calls:
             bus.after_record(call)
+        if call.is_backward and self._tracker.sites.on_backward_thread():
+            self._tracker.nodes.mark_later(call)
 
     def _open(self, kernel: _Kernel) -> Call:
         tracker = self._tracker
@@ -157,7 +163,7 @@ class KernelSource(TorchDispatchMode):
     def _differentiated(self) -> tuple[Call | None, Call | None]:
         """The forward call behind the running node, and the backward call that the node is in."""
         node = _current_node()
-        forward = None if node is None else self._tracker.nodes.owner(node._sequence_nr())
+        forward = None if node is None else self._tracker.nodes.owner(node)
         # A node made during a backward (create_graph=True) goes back to the first forward.
         while forward is not None and forward.forward is not None:
             forward = forward.forward

@@ -131,7 +131,8 @@ class OptimizerSource:
         found_inf = getattr(optimizer, "found_inf", None)
         scale = getattr(optimizer, "grad_scale", None)
         if tracker.watching and isinstance(found_inf, torch.Tensor):
-            skipped = bool(found_inf.any())
+            is_paused = tracker.bus.is_paused
+            skipped = not (is_paused and is_paused()) and bool(found_inf.any())
         hideable = not skipped and self._is_hideable(optimizer)
         update = running.update = Update(optimizer, tracker.clock.step, skipped, scale, hideable)
         if self._trainer_step is not None:
