@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from probe_runner.tensors import scanning
-from probe_runner.tensors.device import PendingSummary
+from probe_runner.tensors.device import DeviceReader, PendingSummary, fetch
+from probe_runner.tensors.pieces import pieces
 from probe_runner.tensors.summarizing import begin_summary, finish_summaries
 from probe_runner.tensors.summary import Summary
 
@@ -23,6 +24,8 @@ class ReadingQueue:
     """
 
     real_values = staticmethod(scanning.real_values)
+    pieces = staticmethod(pieces)
+    fetch = staticmethod(fetch)
 
     def __init__(self) -> None:
         # By the tensor's id. The weak reference tells whether the id still means that tensor.
@@ -30,6 +33,7 @@ class ReadingQueue:
         self._extremes: dict[int, tuple[weakref.ref[torch.Tensor], tuple[float, float]]] = {}
         self._summaries: dict[int, tuple[weakref.ref[torch.Tensor], Any]] = {}
         self._on_devices: weakref.WeakSet[PendingSummary] = weakref.WeakSet()
+        self._reader = DeviceReader()
 
     def norm(self, values: torch.Tensor) -> float:
         """The norm of what `readable` returned. It is not finite if a value is not, or is huge.
@@ -62,7 +66,7 @@ class ReadingQueue:
         known = self._summaries.get(id(tensor))
         if known is not None and known[0]() is tensor:
             return known[1]
-        begun = begin_summary(tensor)
+        begun = begin_summary(tensor, reader=self._reader)
         self._summaries[id(tensor)] = weakref.ref(tensor), begun
         if type(begun) is PendingSummary:
             self._on_devices.add(begun)

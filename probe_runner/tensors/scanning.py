@@ -1,12 +1,18 @@
-"""Quick measurements of a whole tensor, far cheaper than a summary. `queue.py` offers them."""
+"""Quick measurements of a whole tensor, far cheaper than a summary. `queue.py` offers them.
+
+Each waits for the tensor's device once, and converts no more than a piece of it at a time.
+"""
 
 import math
 
 import torch
 
+from probe_runner.tensors.pieces import pieces, with_float64
+
 _vector_norm = torch.linalg.vector_norm
-# dot reads faster than vector_norm, but needs a second call to flatten. That pays from this size.
-_DOT_FROM = 16384
+# A CPU's dot reads faster than vector_norm, but needs a second call to flatten, which pays from
+# the first of these sizes. BLAS libraries count elements in 32 bits.
+_DOT_SIZES = range(16384, 2**31)
 
 
 def quick_norm(values: torch.Tensor) -> float:
@@ -16,29 +22,45 @@ def quick_norm(values: torch.Tensor) -> float:
         count = values.numel()
         if count == 1:
             return abs(values.item())
-        if count >= _DOT_FROM and values.is_contiguous():
+        if count in _DOT_SIZES and values.is_cpu and values.is_contiguous():
             flat = values.view(-1)
             return math.sqrt(flat.dot(flat).item())
         return _vector_norm(values).item()
     if dtype is torch.bfloat16:
         return _vector_norm(values).item()
-    return _vector_norm(real_values(values).float()).item()
+    if dtype is torch.float16 and values.is_cuda:
+        # CUDA converts each value as it reads it. Other devices would convert the whole first.
+        return _vector_norm(values, dtype=torch.float32).item()
+    return _joined([_vector_norm(real_values(each).float()) for each in pieces(values)])
 
 
 def float64_norm(values: torch.Tensor) -> float:
-    return _vector_norm(real_values(values).double()).item()
+    parts = (real_values(with_float64(each)).double() for each in pieces(values))
+    return _joined([_vector_norm(each) for each in parts])
 
 
 def extremes(values: torch.Tensor) -> tuple[float, float]:
     if not values.numel():
         return math.inf, -math.inf
-    low, high = real_values(values).aminmax()
-    return low.item(), high.item()
+    whole = _is_ordinary(values) and values.is_contiguous()
+    parts = [values] if whole else pieces(values)
+    bounds = torch.stack([bound for each in parts for bound in real_values(each).aminmax()])
+    low, high = bounds.tolist() if len(bounds) == 2 else torch.stack(bounds.aminmax()).tolist()
+    return low, high
 
 
 def real_values(values: torch.Tensor) -> torch.Tensor:
     """The values in a dtype that torch can compare and reduce. A complex one becomes a pair."""
     if values.is_complex():
         return torch.view_as_real(values.resolve_conj())
-    ordinary = values.is_floating_point() and values.element_size() > 1
-    return values if ordinary else values.float()
+    return values if _is_ordinary(values) else values.float()
+
+
+def _is_ordinary(values: torch.Tensor) -> bool:
+    return values.is_floating_point() and values.element_size() > 1
+
+
+def _joined(norms: list[torch.Tensor]) -> float:
+    if len(norms) < 2:
+        return norms[0].item() if norms else 0.0
+    return _vector_norm(torch.stack(norms)).item()

@@ -11,7 +11,8 @@ from probe_runner.errors import UsageError
 from probe_runner.tensors import device, recent
 from probe_runner.tensors.access import readable, unobserved
 from probe_runner.tensors.cpu import summarize_fused
-from probe_runner.tensors.device import PendingSummary
+from probe_runner.tensors.device import DeviceReader, PendingSummary
+from probe_runner.tensors.pieces import pieces
 from probe_runner.tensors.summary import Summary
 
 
@@ -28,10 +29,13 @@ def summarize_now(tensor: torch.Tensor, fused: bool) -> Summary:
     return finish_summaries([begun])[0]
 
 
-def begin_summary(tensor: torch.Tensor, fused: bool = True) -> Summary | PendingSummary | None:
+def begin_summary(
+    tensor: torch.Tensor, fused: bool = True, reader: DeviceReader | None = None
+) -> Summary | PendingSummary | None:
     """Read a tensor now, without waiting for its device. None if it cannot be read.
 
-    What is returned holds under a kilobyte for each 4 million values, and not the tensor.
+    What is returned does not hold the tensor. Tensors that are given the same `reader` share
+    their launches.
     """
     values = readable(tensor)
     if values is None:
@@ -41,7 +45,9 @@ def begin_summary(tensor: torch.Tensor, fused: bool = True) -> Summary | Pending
     elif fused and (summary := summarize_fused(values)) is not None:
         return summary
     with unobserved():
-        return _reduce_on_cpu(values) if values.is_cpu else device.begin(values)
+        if values.is_cpu:
+            return _reduce_on_cpu(values)
+        return _begin_alone(values) if reader is None else reader.begin(values)
 
 
 def finish_summaries(begun: Sequence[Summary | PendingSummary]) -> list[Summary]:
@@ -50,20 +56,27 @@ def finish_summaries(begun: Sequence[Summary | PendingSummary]) -> list[Summary]
     if pending := list(dict.fromkeys(pending)):
         with unobserved():
             for each, summary in zip(pending, device.finish(pending), strict=True):
-                each.result, each.rows = summary, []
+                each.result = summary
     return [cast(Summary, getattr(each, "result", each)) for each in begun]
+
+
+def _begin_alone(tensor: torch.Tensor) -> PendingSummary:
+    reader = DeviceReader()
+    pending = reader.begin(tensor)
+    reader.close_batches()
+    return pending
 
 
 def _reduce_on_cpu(tensor: torch.Tensor) -> Summary:
     if _is_sparse(tensor):
-        return device.finish([device.begin(tensor)])[0]
+        return device.finish([_begin_alone(tensor)])[0]
     digest = xxhash.xxh3_128()
-    for piece in device.pieces(tensor, device.CPU_PIECE):
+    for piece in pieces(tensor):
         digest.update(np.from_dlpack(piece.view(torch.uint8).detach()).data)
     key = tensor.dtype, digest.digest()
     if known := recent.find(key):
         return recent.reshaped(known[0], tuple(tensor.shape))
-    summary = device.finish([device.begin(tensor)])[0]
+    summary = device.finish([_begin_alone(tensor)])[0]
     recent.keep(key, summary)
     return summary
 

@@ -1,4 +1,4 @@
-"""The sums that both paths compute, and how they become a summary.
+"""The sums that every kernel computes, and how they become a summary.
 
 Stored runs are compared by hash and sketch, so these definitions never change. The element at
 row-major position `i` is in block `b = i // SLOTS`, at slot `j = i % SLOTS`, and
@@ -37,6 +37,16 @@ _LARGEST = sys.float_info.max
 # and the hash. The scale keeps the squares of float64 values in range.
 Totals = tuple[Any, ...]
 
+# A device gives the sums of a piece as a row of float64. Its parts start at these columns:
+#   0       -min, max and the scale, of which the largest counts when rows are merged
+#   COUNTS  the numbers of NaN, of +Inf, of -Inf, and of values other than zero
+#   MOMENTS the sum and the sum of squares, scaled as in `Totals`
+#   HASH    the hash's high and low half
+#   SKETCH  the sketch's sums, divided by the scale
+SCALE, COUNTS, MOMENTS, HASH, SKETCH = 2, 3, 7, 9, 11
+ROW_SIZE = SKETCH + SKETCH_SIZE
+SMALLEST_SCALE = 2.0**-1022
+
 
 def scramble(numbers: Any) -> Any:
     """Mix int64 values, with wrap-around. One text serves NumPy, torch and numba."""
@@ -56,6 +66,28 @@ def _tables() -> tuple[np.ndarray, np.ndarray]:
 
 
 KEYS, SIGNS = _tables()
+
+
+def merge_rows(rows: list[np.ndarray], numel: int, add_zero: bool) -> tuple[Totals, bytes]:
+    """A tensor's totals and sketch. With `add_zero`, it has zeros that are in none of the rows."""
+    if add_zero or not rows:
+        rows = [*rows, np.zeros(ROW_SIZE)]
+        rows[-1][SCALE] = SMALLEST_SCALE
+    with np.errstate(all="ignore"):  # The user may have asked NumPy to raise on an underflow.
+        row = rows[0] if len(rows) == 1 else _merged(np.array(rows))
+        minus_low, high, scale, *counts, total, squares = row[:HASH].tolist()
+        sketch = (row[SKETCH:] / (math.sqrt(squares) or 1)).astype(np.float32).tobytes()
+    nans, pos_infs, neg_infs, nonzero = map(int, counts)
+    hashed = sum((int(each[HASH]) << 32) + int(each[HASH + 1]) for each in rows)
+    counted = nans, pos_infs + neg_infs, neg_infs, numel - nonzero
+    return (*counted, 0.0 - minus_low, high, scale, total, squares, hashed), sketch
+
+
+def _merged(table: np.ndarray) -> np.ndarray:
+    shares = table[:, SCALE, None] / table[:, SCALE].max()
+    table[:, MOMENTS:HASH] *= shares ** [1, 2]
+    table[:, SKETCH:] *= shares
+    return np.concatenate([table[:, :COUNTS].max(0), table[:, COUNTS:].sum(0)])
 
 
 def to_summary(

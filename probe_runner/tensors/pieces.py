@@ -1,0 +1,45 @@
+"""Cuts a tensor into pieces, so that what is computed from it never needs a copy of the whole."""
+
+from collections.abc import Iterator
+
+import torch
+
+# On a CPU, a piece and its temporaries should stay in the cache.
+CPU_PIECE = 1 << 17
+# On an accelerator, each piece costs launches, so pieces grow with the tensor between these sizes.
+DEVICE_PIECES = 1 << 18, 1 << 22
+# The most memory that a reading needs for each value of a piece.
+_BYTES_PER_VALUE = 32
+
+
+def piece_size(tensor: torch.Tensor) -> int:
+    """How many values to take at a time. A large tensor's temporaries stay smaller than itself."""
+    if tensor.is_cpu:
+        return CPU_PIECE
+    least, most = DEVICE_PIECES
+    return min(max(tensor.numel() * tensor.element_size() // _BYTES_PER_VALUE, least), most)
+
+
+def views(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
+    """Views of at most `limit` values each, in row-major order. This launches nothing."""
+    if tensor.numel() > limit:
+        rows = limit // (tensor.numel() // len(tensor))
+        for part in tensor.split(rows) if rows else tensor.unbind():
+            yield from views(part, limit)
+    elif tensor.numel():
+        yield tensor
+
+
+def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """A strided tensor's values in row-major order, as flat and contiguous tensors."""
+    for view in views(tensor, piece_size(tensor)):
+        yield view.resolve_conj().resolve_neg().contiguous().as_strided([view.numel()], [1])
+
+
+def with_float64(piece: torch.Tensor) -> torch.Tensor:
+    """The piece, or a copy of it on the CPU if its device has no float64, as Apple's have not."""
+    try:
+        piece.new_empty(0, dtype=torch.float64)
+    except TypeError:
+        return piece.cpu()
+    return piece
