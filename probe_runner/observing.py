@@ -9,6 +9,7 @@ from probe_runner.replay.kernels import begin_rerun
 from probe_runner.tensors import summarize
 from probe_runner.tensors.access import readable, unobserved, write_count
 from probe_runner.tensors.nested import leaves, map_leaves, tensors_in
+from probe_runner.tensors.pieces import pieces
 from probe_runner.tensors.storage_map import StorageMap
 from probe_runner.tensors.summarizing import begin_summary, finish_summaries
 from probe_runner.tensors.summary import Summary
@@ -30,6 +31,7 @@ __all__ = [
     "isolated",
     "leaves",
     "map_leaves",
+    "pieces",
     "readable",
     "summarize",
     "tensors_in",

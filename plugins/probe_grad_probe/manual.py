@@ -93,8 +93,8 @@ class ManualUpdates:
             self._output.read(snapshot, gradient)
 
     def _weights_moved(self) -> bool:
-        counts = (snapshot.count_lost_updates() for snapshot, _ in self._waiting)
-        return any(lost < tried for tried, lost in counts)
+        counts = [snapshot.count_lost_updates() for snapshot, _ in self._waiting]
+        return any(lost < tried for tried, lost in self._session.readings.fetch(counts))
 
     def _held(self) -> set[int]:
         optimizers = self._session.optimizers()

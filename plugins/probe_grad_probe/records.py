@@ -13,7 +13,7 @@ import torch
 from probe_grad_probe import tables
 from probe_grad_probe.options import Options
 from probe_grad_probe.parameters import ParameterEntry, Parameters, is_partial
-from probe_runner.observing import Session, Summary, readable
+from probe_runner.observing import Session, Summary, pieces, readable
 from probe_runner.plugin import dtype_info
 
 SAMPLE_SIZE = 256
@@ -49,8 +49,9 @@ class Snapshot:
         self.weights = self._summarize(parameter)
         self.gradient: Any = None
         self.partial = False
-        self.signs: bytes | None = None
-        self.at_most: list[Any] | None = None
+        # For each piece of the gradient. On a device they are tensors until the row is written.
+        self.signs: list[Any] | None = None
+        self.at_most: list[Any] = []
         self._gradient_sample: Any = None
         self._before = _sample(readable(parameter))
 
@@ -65,12 +66,12 @@ class Snapshot:
         self.partial = is_partial(gradient, self.parameter)
         self._gradient_sample = None if self.partial else _sample(values)
         if detail.signs:
-            flat = _array(
-                torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-            ).reshape(-1)
-            self.signs = _signs(flat)
-            if detail.bounds is not None:
-                self.at_most = _count_at_most(flat, detail.bounds)
+            real = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+            self.signs, self.at_most = [], []
+            for flat in map(_array, pieces(real)):
+                self.signs.append((_packed(flat > 0), len(flat)))
+                if detail.bounds is not None:
+                    self.at_most.append(_count_at_most(flat, detail.bounds))
         return True
 
     def forget_samples(self) -> None:
@@ -118,9 +119,22 @@ def _count(mask: Any) -> Any:
     return np.count_nonzero(mask) if isinstance(mask, np.ndarray) else mask.count_nonzero()
 
 
-def _signs(flat: Any) -> bytes:
-    positive: Any = flat > 0 if isinstance(flat, np.ndarray) else np.from_dlpack((flat > 0).cpu())
-    return np.packbits(positive).tobytes()
+def _packed(flags: Any) -> Any:
+    """Eight flags in each byte, as `np.packbits` has them."""
+    if isinstance(flags, np.ndarray):
+        return np.packbits(flags)
+    bits = flags.view(torch.uint8)
+    bits = torch.constant_pad_nd(bits, [0, -len(bits) % 8]) if len(bits) % 8 else bits
+    shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=bits.device)
+    return (bits.view(-1, 8) << shifts).sum(1, dtype=torch.uint8)
+
+
+def _joined(parts: list[tuple[np.ndarray, int]]) -> bytes:
+    """The packed flags of several pieces, each with its length, as one string of bits."""
+    if all(length % 8 == 0 for _, length in parts[:-1]):
+        return b"".join(packed.tobytes() for packed, _ in parts)
+    flags = [np.unpackbits(packed, count=length) for packed, length in parts]
+    return np.packbits(np.concatenate(flags)).tobytes()
 
 
 def _count_at_most(flat: Any, bounds: Sequence[float]) -> list[Any]:
@@ -187,10 +201,13 @@ class GradientTables:
             self._step, self._repeats = step, Counter()
         precision = dtype_info(self._parameters.precision).name
         common = {"step": step, "phase": "optimizer", "slot": "grad", "precision": precision}
-        counts = [snapshot.count_lost_updates() for snapshot in snapshots]
+        details = self._session.readings.fetch(
+            [(each.count_lost_updates(), each.signs, each.at_most) for each in snapshots]
+        )
         begun = [each for one in snapshots for each in (one.weights, one.gradient) if each]
         summaries = iter(self._session.readings.finish(begun))
-        for snapshot, count in zip(snapshots, counts, strict=True):
+        for snapshot, (count, signs, at_most) in zip(snapshots, details, strict=True):
+            snapshot.signs, snapshot.at_most = signs, at_most
             row = common | update | self._about(snapshot, next(summaries))
             row["update_tried"], row["update_lost"] = map(int, count)
             if snapshot.gradient is not None:
@@ -221,14 +238,15 @@ class GradientTables:
     def _add_gradient(self, row: dict[str, Any], snapshot: Snapshot, gradient: Summary) -> None:
         row.update({column: getattr(gradient, column) for column in tables.STATISTICS})
         row["sketch"] = gradient.sketch
-        if snapshot.at_most is not None and gradient.numel:
-            *at_most, total = map(int, snapshot.at_most)
+        if snapshot.at_most:
+            *at_most, total = np.sum(snapshot.at_most, axis=0)
             row["shares"] = (np.diff([0, *at_most]) / total).tolist()
             row["zero_share"] = gradient.num_zero / gradient.numel
         if snapshot.signs is not None:
             key = (row["step"], row["repeat"], row["name"])
-            self._directions.append((*key, snapshot.signs))
-            self._waiting_bytes += len(snapshot.signs)
+            signs = _joined(snapshot.signs)
+            self._directions.append((*key, signs))
+            self._waiting_bytes += len(signs)
             if self._waiting_bytes > MAX_WAITING_BYTES:
                 self._directions.flush()
                 self._waiting_bytes = 0

@@ -56,6 +56,7 @@ class KernelScreen:
         if call.collective:
             call.memo = self._sent(call)
         elif call.written:
+            self._read_together(call.written)
             call.memo = {slot: self._before(call, slot, tensor) for slot, tensor in call.written}
 
     def after_kernel(self, call: Call) -> None:
@@ -82,6 +83,7 @@ class KernelScreen:
 
     def _screen_outputs(self, call: Call) -> None:
         largest, bad_outputs, clean = 0.0, [], []
+        self._read_together(call.outputs)
         for slot, tensor in call.outputs:
             values = self._values(tensor)
             if values is None:
@@ -105,6 +107,12 @@ class KernelScreen:
             self._jumps.remember(call, values, norm)
             if call.written and self._labels:
                 self._labels.put(values, [])
+
+    def _read_together(self, slots: Sequence[tuple[str, torch.Tensor]]) -> None:
+        """A foreach kernel has a tensor for each parameter, and one wait can serve them all."""
+        if len(slots) > 1 and not slots[0][1].is_cpu:
+            values = (self._values(tensor) for _, tensor in slots)
+            self._session.readings.read_norms(each for each in values if each is not None)
 
     def _values(self, tensor: torch.Tensor) -> torch.Tensor | None:
         if not can_be_bad(tensor):

@@ -171,6 +171,7 @@ class CallRecorder:
             summaries = self._session.readings.finish([each.summary for each in pending])
             for operand, summary in zip(pending, summaries, strict=True):
                 operand.summary = summary
-        for operand in operands:
-            if operand.lost is not None:
-                operand.lost = operand.lost.tolist()
+        counted = [each for each in operands if each.lost is not None]
+        counts = self._session.readings.fetch([each.lost for each in counted])
+        for operand, lost in zip(counted, counts, strict=True):
+            operand.lost = lost.tolist()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from probe_runner.observing import Call, Session, Summary, unobserved
+from probe_runner.observing import Call, Session, Summary, pieces, unobserved
 from probe_runner.plugin import dtype_info
 
 COLUMNS = {
@@ -81,10 +81,13 @@ def count_lost(values: torch.Tensor, target_dtype: str) -> torch.Tensor | None:
     target = dtype_info(target_dtype)
     half_step = math.ldexp(0.25, math.frexp(target.largest)[1] - target.fraction_bits)
     with unobserved():
-        sizes = (values if values.dtype is torch.float64 else values.float()).abs()
-        too_large = (sizes >= target.largest + half_step) & (sizes < math.inf)
-        too_small = (sizes <= target.smallest / 2) & (sizes > 0)
-        return torch.stack([too_large.count_nonzero(), too_small.count_nonzero()])
+        counts = values.new_zeros(2, dtype=torch.int64)
+        for piece in pieces(values):
+            sizes = (piece if piece.dtype is torch.float64 else piece.float()).abs()
+            too_large = (sizes >= target.largest + half_step) & (sizes < math.inf)
+            too_small = (sizes <= target.smallest / 2) & (sizes > 0)
+            counts += torch.stack([too_large.count_nonzero(), too_small.count_nonzero()])
+        return counts
 
 
 class SumTables:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn import Parameter
 
-from probe_runner.observing import Call, Session, StorageMap, Summary, Update, readable
+from probe_runner.observing import Call, Session, StorageMap, Update, readable
 
 # Below this, hashing a tensor costs no more than keeping track of it.
 MIN_NUMEL = 32_768
@@ -22,7 +22,7 @@ MIN_NUMEL = 32_768
 class SummaryReuse:
     def __init__(self, session: Session) -> None:
         self._begin_summary = session.readings.summary
-        self._known: StorageMap[dict[Hashable, Summary]] = StorageMap()
+        self._known: StorageMap[dict[Hashable, Any]] = StorageMap()
         self._has_entries = False
         self._in_torch_update = False
         self._reusing = False
@@ -70,7 +70,7 @@ class SummaryReuse:
         if key in views:
             return views[key]._replace(shape=tuple(tensor.shape))
         summary = self._begin_summary(tensor)
-        if type(summary) is Summary:  # One that waits on a device cannot take another shape.
+        if summary is not None:
             self._known[tensor] = views | {key: summary}
             self._has_entries = True
         return summary

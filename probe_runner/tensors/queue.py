@@ -2,14 +2,15 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from probe_runner.tensors import scanning
+from probe_runner.tensors.access import unobserved
 from probe_runner.tensors.device import DeviceReader, PendingSummary, fetch
-from probe_runner.tensors.pieces import pieces
+from probe_runner.tensors.nested import map_leaves, tensors_in
 from probe_runner.tensors.summarizing import begin_summary, finish_summaries
 from probe_runner.tensors.summary import Summary
 
@@ -24,8 +25,6 @@ class ReadingQueue:
     """
 
     real_values = staticmethod(scanning.real_values)
-    pieces = staticmethod(pieces)
-    fetch = staticmethod(fetch)
 
     def __init__(self) -> None:
         # By the tensor's id. The weak reference tells whether the id still means that tensor.
@@ -46,6 +45,14 @@ class ReadingQueue:
         norm = scanning.quick_norm(values)
         self._norms[id(values)] = weakref.ref(values), norm
         return norm
+
+    def read_norms(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Let `norm` answer for all of these during this event, after one wait for their device."""
+        unread = [each for each in tensors if not each.is_cpu and id(each) not in self._norms]
+        if len(unread) > 1:
+            with unobserved():
+                for values, norm in scanning.quick_norms(unread):
+                    self._norms[id(values)] = weakref.ref(values), norm
 
     def wide_norm(self, values: torch.Tensor) -> float:
         """As `norm`, but computed again in float64 if it overflowed."""
@@ -79,6 +86,18 @@ class ReadingQueue:
         others = list(self._on_devices)
         self._on_devices.clear()
         return finish_summaries([*begun, *others])[: len(begun)]
+
+    @staticmethod
+    def fetch(results: Any) -> Any:
+        """Nested containers with arrays in place of their tensors, after one wait for each device.
+
+        It is for small tensors that you computed, never for the user's.
+        """
+        if not (tensors := tensors_in(results)):
+            return results
+        with unobserved():
+            arrays = iter(fetch(tensors))
+        return map_leaves(results, lambda leaf: next(arrays) if torch.is_tensor(leaf) else leaf)
 
     def forget(self) -> None:
         """Called after each event."""

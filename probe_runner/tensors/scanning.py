@@ -4,6 +4,7 @@ Each waits for the tensor's device once, and converts no more than a piece of it
 """
 
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -13,6 +14,8 @@ _vector_norm = torch.linalg.vector_norm
 # A CPU's dot reads faster than vector_norm, but needs a second call to flatten, which pays from
 # the first of these sizes. BLAS libraries count elements in 32 bits.
 _DOT_SIZES = range(16384, 2**31)
+# The dtypes that have room for the norm of any ordinary tensor.
+_WIDE_RANGE = (torch.float32, torch.bfloat16, torch.float64)
 
 
 def quick_norm(values: torch.Tensor) -> float:
@@ -26,17 +29,24 @@ def quick_norm(values: torch.Tensor) -> float:
             flat = values.view(-1)
             return math.sqrt(flat.dot(flat).item())
         return _vector_norm(values).item()
-    if dtype is torch.bfloat16:
-        return _vector_norm(values).item()
-    if dtype is torch.float16 and values.is_cuda:
-        # CUDA converts each value as it reads it. Other devices would convert the whole first.
-        return _vector_norm(values, dtype=torch.float32).item()
-    return _joined([_vector_norm(real_values(each).float()) for each in pieces(values)])
+    return _norm_on_device(values).item()
+
+
+def quick_norms(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[torch.Tensor, float]]:
+    """Each tensor with its `quick_norm`, after one wait for each device and dtype."""
+    groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+    for each in tensors:
+        groups.setdefault((each.device, each.dtype), []).append(each)
+    for (_, dtype), group in groups.items():
+        norms = torch._foreach_norm(group) if dtype in _WIDE_RANGE else map(_norm_on_device, group)
+        yield from zip(group, torch.stack(list(norms)).tolist(), strict=True)
 
 
 def float64_norm(values: torch.Tensor) -> float:
+    if not values.numel():
+        return 0.0
     parts = (real_values(with_float64(each)).double() for each in pieces(values))
-    return _joined([_vector_norm(each) for each in parts])
+    return _joined([_vector_norm(each) for each in parts]).item()
 
 
 def extremes(values: torch.Tensor) -> tuple[float, float]:
@@ -60,7 +70,15 @@ def _is_ordinary(values: torch.Tensor) -> bool:
     return values.is_floating_point() and values.element_size() > 1
 
 
-def _joined(norms: list[torch.Tensor]) -> float:
-    if len(norms) < 2:
-        return norms[0].item() if norms else 0.0
-    return _vector_norm(torch.stack(norms)).item()
+def _norm_on_device(values: torch.Tensor) -> torch.Tensor:
+    if values.dtype in _WIDE_RANGE:
+        return _vector_norm(values)
+    if values.dtype is torch.float16 and values.is_cuda:
+        # CUDA converts each value as it reads it. Other devices would convert the whole first.
+        return _vector_norm(values, dtype=torch.float32)
+    parts = pieces(values) if values.numel() else [values]
+    return _joined([_vector_norm(real_values(each).float()) for each in parts])
+
+
+def _joined(norms: list[torch.Tensor]) -> torch.Tensor:
+    return norms[0] if len(norms) == 1 else _vector_norm(torch.stack(norms))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from probe_runner import UsageError, summarize
 from probe_runner.observing import begin_summary, finish_summaries, unobserved
-from probe_runner.tensors import cpu, device, recent
+from probe_runner.tensors import cpu, device, pieces, recent
 
 DTYPES = [
     torch.float32, torch.float64, torch.float16, torch.bfloat16,
@@ -98,9 +98,9 @@ def test_a_tensor_of_many_pieces_is_the_same_as_one_of_a_single_piece(dtype, mon
     tensor = (randn(3, 70, 300) * torch.logspace(-9, 9, 3)[:, None, None]).to(dtype).transpose(1, 2)
     tensor[1, 5, 7] = math.inf
     whole = summarize(tensor)
-    monkeypatch.setattr(device, "CPU_PIECE", 5000)
+    monkeypatch.setattr(pieces, "CPU_PIECE", 5000)
     with unobserved():
-        pending = device.begin(tensor)
+        pending = device.DeviceReader().begin(tensor)
     first, pieced, again = finish_summaries([begin_summary(torch.ones(2)), pending, pending])
     assert len(pending.rows) > 10 and first.numel == 2 and pieced == again
     assert_matches_float64(pieced, tensor)
@@ -108,12 +108,18 @@ def test_a_tensor_of_many_pieces_is_the_same_as_one_of_a_single_piece(dtype, mon
     np.testing.assert_allclose(sketch(pieced), sketch(whole), atol=1e-6)
 
 
+def test_a_tensor_may_have_more_than_2_to_the_31_values():
+    summary = summarize(torch.zeros(1).expand(2**31 + 5))
+    assert summary.num_zero == summary.numel == 2**31 + 5
+
+
 def test_the_torch_path_never_waits_for_a_device():
     # A meta tensor has no values, so any read by the host, or branch on one, would raise.
     for dtype in (torch.float16, torch.float64, torch.int64, torch.complex64):
         with unobserved():
-            pending = device.begin(torch.empty(3000, 2, dtype=dtype, device="meta").T)
-        assert [(row.device.type, row.numel()) for row in pending.rows] == [("meta", 75)]
+            tensor = torch.empty(3000, 2, dtype=dtype, device="meta").T
+            ((rows, _),) = device.DeviceReader().begin(tensor).rows
+            assert rows.computed().is_meta and rows.computed().shape == (1, 75)
 
 
 @both_paths
