@@ -27,14 +27,11 @@ def test_a_tensor_is_read_once_in_an_event_and_again_in_the_next(read):
 
 
 @each_reading
-def test_a_new_tensor_does_not_get_the_reading_of_a_dead_one_with_its_id(read):
-    queue, ids = ReadingQueue(), set()
-    for value in range(1, 50):
-        tensor = torch.tensor([float(value)])
-        ids.add(id(tensor))
-        assert read(queue, tensor) == value
-        del tensor
-    assert len(ids) < 49
+def test_a_new_tensor_does_not_get_the_reading_of_a_dead_one_with_its_id(read, monkeypatch):
+    # Python uses an id again only by chance, so here every tensor has the same.
+    monkeypatch.setattr("probe_runner.tensors.queue.id", lambda tensor: 1, raising=False)
+    queue = ReadingQueue()
+    assert [read(queue, torch.tensor([value])) for value in (1.0, 2.0)] == [1, 2]
 
 
 @each_reading
