@@ -10,6 +10,7 @@ from probe_runner.errors import ExitCode, UsageError
 from probe_runner.job import coverage
 from probe_runner.job.hooks import Analysis
 from probe_runner.job.planning import Job, stored_job
+from probe_runner.progress import waiting
 from probe_runner.results.findings import by_importance
 from probe_runner.results.ignoring import Ignores
 from probe_runner.store import files, folders
@@ -46,7 +47,8 @@ def conclude(
     files.write_json(folder / files.REPORT, report, indent=2)
     run = Run(folder)
     try:
-        write_page(run, analysis.sections)
+        with waiting("writing the report"):
+            write_page(run, analysis.sections)
         files.write_text(folder / files.SUMMARY, report_text(run))
     finally:
         if folder.parent.name == run.task:  # A copy elsewhere gets no link beside it.
@@ -68,7 +70,8 @@ def exit_code(run: Run) -> ExitCode:
 def analyze(job: Job, run: Run) -> Analysis:
     ignores = Ignores(job.settings.ignore)
     try:
-        analysis = _combined(job, run, ignores) if job.members else _own_analysis(job, run)
+        with waiting(f"{run.task} is analysing"):
+            analysis = _combined(job, run, ignores) if job.members else _own_analysis(job, run)
         findings = ignores.applied(analysis.findings)
         notes = [*ignores.unmatched_notes(), *analysis.notes]
         return replace(analysis, findings=findings, notes=notes)

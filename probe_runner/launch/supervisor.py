@@ -16,6 +16,7 @@ from probe_runner.launch.output import OutputRelay
 from probe_runner.launch.process_tree import ProcessTree
 from probe_runner.launch.signals import Signals, sparing_children
 from probe_runner.launch.size_forecast import SizeForecast
+from probe_runner.progress import waiting
 from probe_runner.report.text import counted
 from probe_runner.store import folders
 
@@ -84,7 +85,8 @@ def _wait(
         forecast.say_when_known()
         if cause := watch.hangs_after():
             return [f"The command made no progress after {cause}, so it was ended."]
-    return _interrupt(child, tree, signals)
+    with waiting("waiting for the script to end; a second Ctrl-C kills it"):
+        return _interrupt(child, tree, signals)
 
 
 def _interrupt(child: "subprocess.Popen[bytes]", tree: ProcessTree, signals: Signals) -> list[str]:

@@ -1,4 +1,4 @@
-"""Draws chart sections. It may run in the user's process, so it sets nothing global."""
+"""Lays out chart sections, and says what each picture leaves out."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -6,13 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba
-from matplotlib.figure import Figure
 
 from probe_runner.report.scales import Scale, floats
-from probe_runner.report.svg import DPI, text_width, to_svg
+from probe_runner.report.svg import Canvas, text_width
 from probe_runner.report.text import counted, printable
 from probe_runner.results.sections import BarChart, Chart, Heatmap, LineChart
 
@@ -29,9 +25,10 @@ ALARM = "#e5484d"
 ZERO = "#9ca3af"
 COLORS = ("#3b82f6", "#f59e0b", "#10b981", "#a855f7", "#06b6d4", "#ec4899", "#84a31c", "#a1785a")
 DASHES = ("solid", "dashed", "dotted")
+# Nine evenly spaced colours of the viridis map, which is in the public domain.
+SHADES = "#440154 #472d7b #3b528b #2c728e #21918c #28ae80 #5ec962 #addc30 #fde725"
 
 WIDTH = 1000
-FONT = 12
 ROW = 19
 LABEL_LENGTH = 52
 
@@ -53,7 +50,7 @@ def draw(chart: Chart) -> Drawing:
             plot = _bars(chart, remarks)
         else:
             plot = _heatmap(chart, remarks)
-        return Drawing(to_svg(plot.figure), remarks)
+        return Drawing(plot.canvas.to_svg(), remarks)
 
 
 class _Plot:
@@ -61,18 +58,18 @@ class _Plot:
 
     def __init__(self, height: float, left: float, right: float, top: float, bottom: float) -> None:
         self.width, self.height = WIDTH - left - right, height
-        total = top + height + bottom
-        self.figure = Figure((WIDTH / DPI, total / DPI), DPI, frameon=False)
-        self.figure.set_layout_engine("none")
-        box = (left / WIDTH, bottom / total, self.width / WIDTH, height / total)
-        self.axes: Axes = self.figure.add_axes(box, xlim=(0, 1), ylim=(0, 1))
-        self.axes.set_axis_off()
+        self._left, self._top = left, top
+        self.canvas = Canvas(WIDTH, top + height + bottom)
+
+    def points(self, x: Any, y: Any) -> np.ndarray:
+        across, down = floats(x) * self.width, (1 - floats(y)) * self.height
+        return np.column_stack([self._left + across, self._top + down])
 
     def write(
         self, x: float, y: float, text: str, side: str = "left", color: str = INK, dx: float = 0
     ) -> None:
-        x += dx / self.width
-        self.axes.text(x, y, text, ha=side, va="center_baseline", size=FONT, color=color)
+        across, down = self.points([x], [y])[0]
+        self.canvas.text(across + dx, down, text, side, color)
 
     def row_below(self, row: float) -> float:
         return -row * ROW / self.height
@@ -80,27 +77,30 @@ class _Plot:
     def row_above(self, row: float) -> float:
         return 1 + row * ROW / self.height
 
-    def line(self, x: Any, y: Any, color: str, **style: Any) -> None:
-        style = {"linewidth": 1.6, "linestyle": "solid", "marker": "", "markersize": 4, **style}
-        self.axes.plot(x, y, color=color, clip_on=False, **style)
+    def line(self, x: Any, y: Any, color: str, width: float = 1.6, dash: str = "solid") -> None:
+        self.canvas.line(self.points(x, y), color, width, dash)
+
+    def image(self, colors: np.ndarray, left: float, right: float) -> None:
+        start, width = self._left + left * self.width, (right - left) * self.width
+        self.canvas.image(colors, start, self._top, width, self.height)
 
     def x_axis(self, scale: Scale, label: str) -> None:
         for place, text in zip(*scale.ticks(10), strict=True):
-            self.line([place, place], [0, 1], GRID, linewidth=1, zorder=0)
+            self.line([place, place], [0, 1], GRID, 1)
             self.write(place, self.row_below(0.7), text, "center")
-        self.write(0.5, self.row_below(1.7), printable(label, 120), "center")
+        self.write(0.5, self.row_below(1.7), _axis_label(label, scale), "center")
 
     def y_axis(self, scale: Scale, label: str) -> None:
         for place, text in zip(*scale.ticks(), strict=True):
-            self.line([0, 1], [place, place], GRID, linewidth=1, zorder=0)
+            self.line([0, 1], [place, place], GRID, 1)
             self.write(0, place, text, "right", dx=-6)
-        self.write(0, self.row_above(1.6), printable(label, 120))
+        self.write(0, self.row_above(1.6), _axis_label(label, scale))
 
     def flag(self, x: float, label: Any, row: int = 0) -> None:
         """A labelled line across the plot."""
-        self.line([x, x], [0, self.row_above(row + 0.2)], ALARM, linewidth=1.2, linestyle="dashed")
+        self.line([x, x], [0, self.row_above(row + 0.2)], ALARM, 1.2, "dashed")
         text = printable(label, LABEL_LENGTH)
-        half = text_width(text, FONT) / self.width / 2
+        half = text_width(text) / self.width / 2
         self.write(min(max(x, half), 1 - half), self.row_above(row + 0.6), text, "center", ALARM)
 
 
@@ -120,7 +120,7 @@ def _lines(chart: LineChart, remarks: list[str]) -> _Plot:
         color, dash = COLORS[index % len(COLORS)], DASHES[index // len(COLORS)]
         _curve(plot, x_scale.place(x), y_scale.place(y), np.isinf(y), color, dash)
         at, row = index % columns / columns, plot.row_below(2.9 + index // columns)
-        plot.line([at, at + 0.022], [row, row], color, linestyle=dash, linewidth=2.4)
+        plot.line([at, at + 0.022], [row, row], color, 2.4, dash)
         plot.write(at + 0.03, row, label)
     if chart.mark and np.isfinite(marked[0]):
         plot.flag(x_scale.place(marked)[0], chart.mark[1])
@@ -162,9 +162,9 @@ def _curve(
     finite = np.where(infinite, np.nan, y)
     gaps = np.isnan(np.pad(finite, 1, constant_values=np.nan))
     dotted = (gaps[:-2] & gaps[2:]) | (x.size <= 40)  # A point with no neighbour makes no line.
-    plot.line(x, finite, color, linestyle=dash)
-    plot.line(x[dotted], finite[dotted], color, linestyle="none", marker="o")
-    plot.line(x[infinite], y[infinite], ALARM, linestyle="none", marker="x", markersize=7)
+    plot.line(x, finite, color, dash=dash)
+    plot.canvas.marks(plot.points(x[dotted], finite[dotted]), color)
+    plot.canvas.marks(plot.points(x[infinite], y[infinite]), ALARM, cross=True)
 
 
 def _undrawn(series: Sequence[np.ndarray], scale: Scale) -> list[str]:
@@ -198,7 +198,7 @@ def _bars(chart: BarChart, remarks: list[str]) -> _Plot:
         y = 1 - (index + 0.5) / len(labels)
         color = COLORS[0] if np.isfinite(ends[index]) else ALARM
         span = [low, max(high, low + 2 / plot.width)]
-        plot.line(span, [y, y], color, linewidth=11, solid_capstyle="butt")
+        plot.line(span, [y, y], color, 11)
         plot.write(0, y, labels[index], "right", dx=-8)
         plot.write(1, y, texts[index], color=ALARM if color == ALARM else INK, dx=10)
     for flag in flags:
@@ -232,7 +232,7 @@ def _stacked(limits: Mapping[str, float], scale: Scale, width: float) -> list[tu
     places = zip(scale.place(list(limits.values())), limits, strict=True)
     flags, ends = [], [-1.0] * MAX_LIMITS
     for place, label in sorted(each for each in places if not np.isnan(each[0])):
-        half = (text_width(printable(label, LABEL_LENGTH), FONT) + 8) / width / 2
+        half = (text_width(printable(label, LABEL_LENGTH)) + 8) / width / 2
         middle = min(max(place, half), 1 - half)
         row = next(row for row, end in enumerate(ends) if end <= middle - half)
         ends[row] = middle + half
@@ -250,17 +250,17 @@ def _heatmap(chart: Heatmap, remarks: list[str]) -> _Plot:
     if not values.size:
         remarks.append("There are no values to draw.")
         return plot
-    _image(plot, _colors(values, scale, chart.log, remarks), 0, 1)
+    plot.image(_colors(values, scale, chart.log, remarks), 0, 1)
     for index in _spaced(len(rows), plot.height / 14):
         plot.write(0, 1 - (index + 0.5) / len(rows), rows[index], "right", dx=-8)
     for index in _spaced(len(columns), plot.width / (_widest(columns) + 16)):
         plot.write((index + 0.5) / len(columns), plot.row_below(0.7), columns[index], "center")
     plot.write(0.5, plot.row_below(1.7), printable(chart.x_label, 120), "center")
-    key = colormaps["viridis"](np.linspace(1, 0, 128)[:, None])
-    _image(plot, key, 1 + 16 / plot.width, 1 + 28 / plot.width)
+    key = _shades(np.linspace(1, 0, 128)[:, None])
+    plot.image(key, 1 + 16 / plot.width, 1 + 28 / plot.width)
     for place, text in zip(*scale.ticks(5), strict=True):
         plot.write(1, place, text, dx=34)
-    plot.write(1, plot.row_above(0.8), printable(chart.value_label, 120), "right", dx=100)
+    plot.write(1, plot.row_above(0.8), _axis_label(chart.value_label, scale), "right", dx=100)
     return plot
 
 
@@ -276,23 +276,32 @@ def _pooled(
 
 def _colors(values: np.ndarray, scale: Scale, log: bool, remarks: list[str]) -> np.ndarray:
     places = scale.place(values)
-    colors = colormaps["viridis"](np.nan_to_num(places))
+    colors = _shades(np.nan_to_num(places))
     special = [
-        (np.isnan(places), "none", "Blank: no value."),
+        (np.isnan(places), "#00000000", "Blank: no value."),
         (np.isinf(values), ALARM, "Red: not finite."),
         ((values == 0) & log, ZERO, "Grey: zero."),
     ]
     for where, color, remark in special:
         if where.any():
-            colors[where] = to_rgba(color)
+            colors[where] = _rgba(color)
             remarks.append(remark)
     return colors
 
 
-def _image(plot: _Plot, colors: np.ndarray, left: float, right: float) -> None:
-    extent = (left, right, 0, 1)
-    style: dict[str, Any] = {"aspect": "auto", "interpolation": "none", "origin": "upper"}
-    plot.axes.imshow(colors, extent=extent, clip_on=False, **style)
+def _shades(places: np.ndarray) -> np.ndarray:
+    """The RGBA bytes for each place from 0 to 1."""
+    stops = np.array([_rgba(color) for color in SHADES.split()])
+    channels = [np.interp(places, np.linspace(0, 1, len(stops)), each) for each in stops.T]
+    return np.stack(channels, axis=-1).round()
+
+
+def _rgba(color: str) -> list[int]:
+    return list(bytes.fromhex(color[1:].ljust(8, "f")))
+
+
+def _axis_label(label: str, scale: Scale) -> str:
+    return f"{printable(label, 120)}{' (log scale)' * scale.log}".strip()
 
 
 def _spaced(count: int, room: float) -> range:
@@ -300,4 +309,4 @@ def _spaced(count: int, room: float) -> range:
 
 
 def _widest(labels: Sequence[str]) -> float:
-    return min(max((text_width(label, FONT) for label in labels), default=0), WIDTH * 0.45)
+    return min(max((text_width(label) for label in labels), default=0), WIDTH * 0.45)

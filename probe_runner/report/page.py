@@ -15,9 +15,11 @@ import jinja2
 from markupsafe import Markup
 
 from probe_runner.report import page_tables, text
+from probe_runner.report.charts import draw
 from probe_runner.report.module_tree import module_tree
 from probe_runner.report.page_tables import Budget, Html, PageTable
-from probe_runner.results.findings import Finding
+from probe_runner.report.svg import standalone
+from probe_runner.results.findings import SEVERITIES, Finding
 from probe_runner.results.sections import Chart, Heading, Matrix, Section, Table
 from probe_runner.store import files
 from probe_runner.store.run import Run
@@ -62,9 +64,10 @@ class _Page:
             "sections": self._attempt("The task's sections", self._sections, sections),
             "findings": self._attempt("The table of findings", self._findings),
             "modules": self._attempt("The module tree", self._modules),
-            "records": self._attempt("The records", page_tables.of_records, run, RECORDS_SIZE),
+            "records": self._attempt("The records", self._records),
             "environment": self._attempt("The environment", lambda: _facts(run.environment)),
             "config": _facts({"task": {"name": run.task, **run.options}, **vars(run.settings)}),
+            "command": _command(run),
             "log": self._attempt("The log", self._log),
             "links": self._attempt("The list of files", self._links),
         }
@@ -150,16 +153,11 @@ class _Page:
             return self.macros.table_section(section, page_tables.of_matrix(section, size))
         if not isinstance(section, Chart):
             raise TypeError(f"{type(section).__name__} is not a Table, a Matrix or a chart")
-        # matplotlib takes longer to import than the rest of the page takes to write.
-        from probe_runner.report.charts import draw
-
         drawing = draw(section)
         link = self._save_plot(section.title, drawing.svg)
         return self.macros.chart_section(section, Markup(drawing.svg), drawing.remarks, link)
 
     def _save_plot(self, title: str, svg: str) -> str | None:
-        from probe_runner.report.svg import standalone
-
         stem = "_".join(re.findall(r"[a-z0-9]+", str(title).lower()))[:60] or "chart"
         names = (f"{stem}_{n}.svg" if n > 1 else f"{stem}.svg" for n in itertools.count(1))
         name = next(name for name in names if name not in self.plots)
@@ -171,6 +169,13 @@ class _Page:
             self.notes.append(f"{PLOTS}/{name} could not be saved: {error.strerror}.")
             return None
         return f"{PLOTS}/{name}"
+
+    def _records(self) -> PageTable | None:
+        if not any("records" in process.state.tables for process in self.run.processes):
+            return None
+        from probe_runner.report.page_records import of_records  # It loads pyarrow.
+
+        return of_records(self.run, RECORDS_SIZE)
 
     def _modules(self) -> Markup | None:
         if not self.run.modules:
@@ -192,6 +197,12 @@ class _Page:
         paths = [x for x in paths if x.name not in _NOT_LINKED and x.name[0] != "."]
         names = [str(path.relative_to(self.run.path)) for path in paths]
         return [(name, quote(os.fsencode(name))) for name in names[:30]]
+
+
+def _command(run: Run) -> str:
+    """What was run, without the folder of its program."""
+    program, *words = run.command or [""]
+    return shlex.join([os.path.basename(program), *words]) if program else ""
 
 
 def _facts(values: Mapping[str, Any]) -> PageTable:
@@ -226,4 +237,8 @@ def _templates() -> jinja2.Environment:
     )
     environment.globals["text"] = text
     environment.filters["cut"] = text.printable
+    environment.filters["prose"] = lambda value: page_tables.prose(
+        text.printable(value, TEXT_LENGTH)
+    )
+    environment.globals["SEVERITIES"] = SEVERITIES
     return environment

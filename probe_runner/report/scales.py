@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator
 
 _LARGEST = 1e300  # Values are clipped to this, so that their differences stay finite.
 _MARGIN = 0.04
@@ -46,8 +45,10 @@ class Scale:
     def _round_values(self, count: int) -> np.ndarray:
         if self.log and self._high - self._low < _FEW_DECADES:
             return _one_two_five(self._low, self._high)
-        locator = MaxNLocator(count, steps=[1, 2, 5, 10], integer=self.log or self._whole)
-        return np.array(locator.tick_values(self._low, self._high))
+        least = max((self._high - self._low) / count, float(self.log or self._whole))
+        decade = 10.0 ** math.floor(math.log10(least))
+        gap = next(decade * factor for factor in (1, 2, 5, 10, 20) if decade * factor >= least)
+        return gap * np.arange(math.floor(self._low / gap), math.ceil(self._high / gap) + 1)
 
     def _range(self, finite: np.ndarray) -> tuple[float, float]:
         usable = self._straightened(finite[finite > 0] if self.log else finite)

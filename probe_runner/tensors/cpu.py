@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from probe_runner.ops.dtypes import dtype_info
+from probe_runner.progress import waiting
 from probe_runner.tensors import recent
 from probe_runner.tensors.access import unobserved
 from probe_runner.tensors.summary import Summary
@@ -67,7 +68,7 @@ def load_kernels() -> Kernels | None:
     or the cache is damaged, the second attempt compiles without one.
     """
     for use_cache in (True, False):
-        with contextlib.suppress(Exception), _quietly():
+        with contextlib.suppress(Exception), _quietly(), waiting("compiling a kernel, only once"):
             from probe_runner.tensors.cpu_kernel import compile_kernels
 
             compiled = compile_kernels(use_cache)

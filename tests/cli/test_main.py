@@ -17,7 +17,7 @@ def test_help_and_refusals_import_nothing_heavy():
         from probe_runner.cli import main
         for words in ["--help"], ["levl=1"], ["-m", "level=L0,L9"], ["--", "torch.nowhere"]:
             main(words)
-        sys.exit(" ".join({"torch", "pandas", "pyarrow", "matplotlib"} & set(sys.modules)) or 0)
+        sys.exit(" ".join({"torch", "pandas", "pyarrow"} & set(sys.modules)) or 0)
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

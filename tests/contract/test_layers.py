@@ -14,7 +14,8 @@ CORE = ROOT / "probe_runner"
 
 # From low to high. The other files at the top of the core are the public modules, above these.
 LAYERS = (
-    "errors config results ops tensors store capture replay report job attach launch compose cli"
+    "errors progress config results ops tensors store capture replay report job attach launch "
+    "compose cli"
 )
 
 
@@ -66,7 +67,7 @@ def height(module):
 
 def test_the_cores_packages_import_only_downwards():
     packages = {path.parent.name for path in CORE.glob("*/__init__.py")}
-    assert packages | {"errors"} == set(LAYERS.split())
+    assert packages | {"errors", "progress"} == set(LAYERS.split())
     graph = import_graph(CORE)
     assert "probe_runner.store.files" in graph["probe_runner.job.verdict"]
     arrows = [(module, used) for module in graph for used in graph[module]]

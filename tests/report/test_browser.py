@@ -4,10 +4,12 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 from markupsafe import Markup
 
 from probe_runner.plugin import BarChart, Finding, Heatmap, LineChart, Matrix, Table
 from probe_runner.report.page import write_page
+from support import probed
 
 playwright = pytest.importorskip("playwright.sync_api")
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
@@ -109,3 +111,111 @@ def test_layout_and_both_themes(opened, stored, origin):
     assert brightness("figure", "backgroundColor") < 50 < 150 < brightness("svg text", "fill")
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 400
+
+
+def test_a_long_run_keeps_each_modules_extremes_and_says_what_it_holds(opened):
+    def train():
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(8)))
+        for step in range(40):
+            model(torch.full([4], 1e4 if step == 33 else 1.0)).sum().backward()
+
+    run = probed("tensor_check", train, level="L0")
+    page = opened(run)
+    page.set_viewport_size({"width": 1280, "height": 800})
+    held = page.inner_text("#records .held")
+    assert f"of {len(run.records):,} rows" in held and "up to rank 0, step " in held
+    columns = page.locator("#records th").all_inner_texts()
+    norm = columns.index("norm") + 1
+    page.click("#records th:has-text('norm')")
+    for name in ("Module.0.Linear.forward", "Module.7.Linear.backward"):
+        page.fill("#records input", name)
+        largest = run.records[run.records["name"].str.startswith(name)]["norm"].max()
+        assert shown(page, "#records", norm)[0] == f"{largest:.4g}"
+        assert "more are not searched" in page.inner_text("#records output")
+
+    def right_edge(column):
+        box = page.locator("#records th").nth(columns.index(column)).bounding_box()
+        return box["x"] + box["width"]
+
+    assert right_edge("module") < right_edge("norm") < 1280
+    page.eval_on_selector("#records .scroll", "box => box.scrollLeft = 9999")
+    assert page.locator("#records tr:not([hidden]) td.name").first.bounding_box()["x"] > 0
+
+
+def test_sorting_starts_at_the_top_with_blanks_last_and_severities_in_order(opened, stored, origin):
+    records = [(0, "a", [2], None if index % 2 else index, b"") for index in range(90)]
+    severities = ["critical", "high", "medium", "info"]
+    page = opened(stored([replace(origin, severity=each) for each in severities[::-1]], records))
+    for first in ("88", "0"):
+        page.eval_on_selector("#records .scroll", "box => box.scrollTop = 900")
+        page.click("#records th:has-text('norm')")
+        assert page.eval_on_selector("#records .scroll", "box => box.scrollTop") == 0
+        assert (shown(page, "#records", 5)[0], shown(page, "#records", 5)[45:]) == (
+            first,
+            [""] * 45,
+        )
+    page.click("#findings th:has-text('severity')")
+    assert shown(page, "#findings", 1) == severities
+
+
+def test_after_back_the_table_agrees_with_its_search_box(opened, stored):
+    page = opened(stored(records=[(0, f"call{index}", [2], 1.0, b"") for index in range(20)]))
+    page.fill("#records input", "call17")
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_function("document.querySelector('#records output').value == '1 of 20 rows'")
+    assert page.input_value("#records input") == "call17"
+    assert shown(page, "#records", 3) == ["call17"]
+
+
+def test_on_a_phone_nothing_is_cut_off(opened, stored, origin):
+    finding = replace(origin, message=" ".join(f"{'w' * size} -Inf" for size in range(1, 30)))
+    page = opened(stored([finding], [(0, "a", [], 0.0, b"")], {"": "Net"}, notes=["A note."]))
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.click("#findings summary")
+    for part in page.locator("nav a, #findings td, #findings .advice p").all():
+        box = part.bounding_box()
+        assert box["x"] + box["width"] <= 390
+    pieces = "all => all.map(each => each.getClientRects().length)"
+    assert page.locator("#first").get_by_text("-Inf", exact=True).evaluate_all(pieces) == [1] * 29
+
+
+# Paints the backgrounds from the page's down to the element's, and returns the WCAG contrast.
+CONTRAST = """node => {
+  const pen = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
+  const paint = (color) => {
+    pen.fillStyle = color;
+    pen.fillRect(0, 0, 1, 1);
+    const linear = (x) => (x <= 0.04045 ? x / 12.92 : ((x + 0.055) / 1.055) ** 2.4);
+    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((x) => linear(x / 255));
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const layers = [];
+  for (let each = node; each; each = each.parentElement) layers.unshift(getComputedStyle(each));
+  const behind = layers.map((style) => paint(style.backgroundColor)).pop();
+  const ink = paint(getComputedStyle(node).color);
+  return Math.max(ink / behind, behind / ink);
+}"""
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_badges_have_enough_contrast(theme, opened, stored, origin):
+    findings = [replace(origin, severity=each) for each in ("critical", "high", "medium", "info")]
+    outcomes = Matrix("t", ["a"], "abc", [[("pass", ""), ("fail", ""), ("skip", "")]])
+    page = opened(stored(findings), [outcomes])
+    page.emulate_media(color_scheme=theme)
+    contrasts = [each.evaluate(CONTRAST) for each in page.locator(".badge, .outcome").all()]
+    assert len(contrasts) == 8 and min(contrasts) >= 4.5
+
+
+def test_the_top_says_what_was_run_and_a_heatmap_is_a_picture(opened, stored):
+    run = stored()
+    run.command = ["/env/bin/python", "train.py", "--name", "a b"]
+    page = opened(run, [Heatmap("t", ["a", "b"], "xyz", [[1, 2, 3], [4, None, 6]])])
+    assert page.inner_text("header #command") == "python train.py --name 'a b'"
+    size = """async node => {
+      const picture = Object.assign(new Image(), {src: node.getAttribute("href")});
+      await picture.decode();
+      return [picture.width, picture.height];
+    }"""
+    assert page.locator("svg image").first.evaluate(size) == [3, 2]

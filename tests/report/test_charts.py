@@ -1,11 +1,7 @@
 import math
-import random
 import re
-import sys
-import warnings
 from xml.etree import ElementTree
 
-import matplotlib
 import numpy as np
 import pytest
 
@@ -87,13 +83,11 @@ def test_zero_and_inf_have_places_on_a_log_axis():
     assert scale.ticks()[1][0] == "0"
 
 
-def test_the_users_state_is_neither_changed_nor_obeyed():
-    def state():
-        generators = random.getstate(), np.random.get_state()[1].tolist(), np.geterr()
-        modules = "matplotlib.pyplot" in sys.modules
-        return generators, modules, list(warnings.filters), dict(dict.items(matplotlib.rcParams))
-
-    with matplotlib.rc_context({"text.usetex": True, "figure.autolayout": True}):
-        before = state()
-        assert "a_b" in texts(parsed(LineChart("t", {"a_b": ([0, 1], [0, 2])}, log_y=True)))
-        assert state() == before
+def test_a_log_axis_says_so_unless_it_fell_back_to_a_linear_one():
+    for chart in (
+        LineChart("t", {"a": ([0, 1], [1, 2])}, y_label="norm", log_y=True),
+        BarChart("t", ["a"], [1], x_label="norm", log_x=True),
+        Heatmap("t", ["a"], ["0"], [[1]], value_label="norm", log=True),
+    ):
+        assert "norm (log scale)" in texts(parsed(chart))
+    assert "norm" in texts(parsed(BarChart("t", ["a"], [0], x_label="norm", log_x=True)))

@@ -24,17 +24,25 @@ for (const listing of document.querySelectorAll(".listing")) {
       row.hidden = !match || matches > limit;
     }
     more.hidden = matches <= limit;
-    if (search) {
-      const all = `${original.length} ${original.length === 1 ? "row" : "rows"}`;
-      listing.querySelector("output").value = words.length ? `${matches} of ${all}` : all;
-    }
+    if (search) listing.querySelector("output").value = tally(words.length ? matches : null);
   };
 
+  const tally = (matches) => {
+    const count = (number) => number.toLocaleString("en");
+    const held = `${count(original.length)} ${original.length === 1 ? "row" : "rows"}`;
+    const missing = Number(listing.dataset.total) - original.length;
+    const rest = missing ? ` in this page; ${count(missing)} more are not searched` : "";
+    return matches === null ? held : `${count(matches)} of ${held}${rest}`;
+  };
+
+  // A blank cell has the key null.
   const sortKey = (cell) => {
     const text = cellText(cell);
-    if (!cell.classList.contains("n")) return text;
+    const order = cell.querySelector(":scope > [data-order]")?.dataset.order;
+    if (order) return Number(order);
+    if (!cell.classList.contains("n")) return text || null;
     const number = parseFloat(text.replace("inf", "Infinity"));
-    return text === "nan" ? Infinity : Number.isNaN(number) ? -Infinity : number;
+    return text === "nan" ? Infinity : Number.isNaN(number) ? null : number;
   };
 
   const collator = new Intl.Collator(undefined, { numeric: true });
@@ -47,14 +55,23 @@ for (const listing of document.querySelectorAll(".listing")) {
     const keyed = original.map((row) => [sortKey(row.cells[header.cellIndex]), row]);
     if (order) {
       header.setAttribute("aria-sort", order);
-      keyed.sort(([a], [b]) => (order === "ascending" ? compare(a, b) : compare(b, a)));
+      const sign = order === "ascending" ? 1 : -1;
+      const blanksLast = (a, b) => (a === null) - (b === null);
+      keyed.sort(([a], [b]) => (a === null || b === null ? blanksLast(a, b) : sign * compare(a, b)));
     }
     body.append(...keyed.map(([, row]) => row));
     show();
+    listing.querySelector(".scroll").scrollTop = 0;
   };
 
   for (const header of listing.querySelectorAll("th")) header.onclick = () => sortBy(header);
   search?.addEventListener("input", () => { limit = page; show(); });
   more.onclick = () => { limit += 5 * page; show(); };
+  // After Back, the browser refills the search box, with no input event, around this moment.
+  addEventListener("pageshow", () => setTimeout(show));
   show();
+
+  // A record's name stays in view while its other columns scroll.
+  const name = listing.querySelector("#records th.name");
+  if (name) for (const row of original) row.cells[name.cellIndex].classList.add("name");
 }
