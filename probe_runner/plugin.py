@@ -10,6 +10,7 @@ from probe_runner.job.hooks import Analysis, Subjob, Task, hookimpl
 from probe_runner.ops.dtypes import dtype_info, is_mask_constant
 from probe_runner.ops.info import OpInfo, op_info
 from probe_runner.ops.names import parse_record, parse_slot
+from probe_runner.progress import waiting
 from probe_runner.report.spreadsheet import write_csv
 from probe_runner.report.text import counted
 from probe_runner.results.findings import Finding, is_installed, merge_by_site, site_details
@@ -56,5 +57,6 @@ __all__ = [
     "parse_slot",
     "site_details",
     "spans",
+    "waiting",
     "write_csv",
 ]

@@ -1,12 +1,9 @@
 """Compares two recordings, and puts the verdict together."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from rich.console import Console
-from rich.progress import Progress
 
 from probe_compare import sections
 from probe_compare.inputs.msprobe import Dump
@@ -16,7 +13,7 @@ from probe_compare.options import Options, locate
 from probe_compare.tensors import coverage, table
 from probe_compare.tensors.comparison import RunComparison
 from probe_compare.tensors.findings import in_order
-from probe_runner.plugin import Analysis, Run, spans, write_csv
+from probe_runner.plugin import Analysis, Run, spans, waiting, write_csv
 
 
 def analyze(run: Run, options: Options) -> Analysis:
@@ -47,7 +44,7 @@ def _open(side: Run | Path, other: Run | Path) -> Recording:
 def _compare_tensors(
     baseline: Recording, candidate: Recording, run: Run, options: Options
 ) -> Analysis:
-    with _progress_bar() as advance, _no_cycle_collection():
+    with waiting("comparing") as advance, _no_cycle_collection():
         comparison = RunComparison(baseline, candidate, options, advance)
         coverage.refuse_unlike_sides(comparison)
         write_csv(run.path / table.FILE, table.frames(comparison.pieces()))
@@ -60,14 +57,6 @@ def _compare_tensors(
         coverage.notes(comparison, first),
         _summary(comparison),
     )
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[float], None]]:
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Comparing", total=1)
-        yield lambda share: progress.update(task, completed=share)
 
 
 @contextmanager

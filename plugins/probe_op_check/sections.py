@@ -86,9 +86,10 @@ def _column(case: Case) -> str:
 def _cell(tried: list[CaseResult]) -> tuple[str, str]:
     if failures := [each.outcome for each in tried if each.outcome.failed]:
         kind = failures[0].kind.replace("_", " ")
-        return "fail", f"{len(failures)} of {len(tried)}: {kind} in {failures[0].phase}"
+        return "fail", f"{len(failures)} of {len(tried)} failed: {kind} in {failures[0].phase}"
     if passed := sum(each.outcome.status == "pass" for each in tried):
-        return "pass", f"{passed} of {len(tried)}"
+        skipped = len(tried) - passed
+        return "pass", f"{passed} passed" + (f", {skipped} skipped" if skipped else "")
     return "skip", "skipped" if tried else ""
 
 

@@ -16,7 +16,7 @@ MAX_COLUMNS = 60
 CELL_LENGTH = 400
 
 _CELL_MARKUP = 19  # The bytes of HTML around one cell.
-_NO_BREAK = r'<span class="n">\g<0></span>'
+_MINUS_INF = re.compile(r"(?<!\w)-inf\b", re.IGNORECASE)
 _OUTCOMES = {"pass": "✓", "fail": "✗", "skip": "–"}
 
 
@@ -84,7 +84,7 @@ def _html(value: Any) -> Markup:
 
 def prose(words: str) -> Markup:
     """Escaped text in which a line cannot break between a minus and its Inf."""
-    return Markup(re.sub(r"(?i)(?<!\w)-inf\b", _NO_BREAK, escape(words)))
+    return Markup(_MINUS_INF.sub(r'<span class="n">\g<0></span>', str(escape(words))))
 
 
 def of_table(table: Table, size: int) -> PageTable:

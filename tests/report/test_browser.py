@@ -1,5 +1,6 @@
 """The page in real headless Chromium."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -7,9 +8,10 @@ import pytest
 import torch
 from markupsafe import Markup
 
+from probe_runner import run_task
 from probe_runner.plugin import BarChart, Finding, Heatmap, LineChart, Matrix, Table
 from probe_runner.report.page import write_page
-from support import probed
+from support import probed, write_script
 
 playwright = pytest.importorskip("playwright.sync_api")
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
@@ -32,7 +34,8 @@ def opened(browser):
     page.set_default_timeout(120_000)
 
     def open_page(run, sections=()):
-        write_page(run, sections)
+        if sections is not None:
+            write_page(run, sections)
         address = (run.path / "report.html").as_uri()
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda what: trouble.append(what))
@@ -219,3 +222,20 @@ def test_the_top_says_what_was_run_and_a_heatmap_is_a_picture(opened, stored):
       return [picture.width, picture.height];
     }"""
     assert page.locator("svg image").first.evaluate(size) == [3, 2]
+
+
+def test_a_failing_op_check_counts_what_failed_and_what_was_skipped(opened):
+    script = write_script("""
+        from probe_op_check.suite import Suite, Tensor
+        def reference(x):
+            assert len(x) % 2  # The cases in which it raises are skipped.
+            return -x
+        right = Suite(candidate=reference, reference=reference, inputs={"x": Tensor("B D")})
+        wrong = Suite(candidate=abs, reference=reference, inputs={"x": Tensor("B D")})
+    """)
+    options = {"suite": str(script), "dtypes": ["float32"], "sharded": False, "speed": False}
+    page = opened(run_task("op_check", options=options), None)
+    assert "wrong" in page.inner_text("#first")
+    assert re.search(r"\d+ of \d+ failed: ", page.locator(".outcome.fail").first.inner_text())
+    passing = page.locator(".outcome.pass").all_inner_texts()
+    assert any(re.fullmatch(r"✓ \d+ passed, \d+ skipped", text) for text in passing)
