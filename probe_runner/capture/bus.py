@@ -83,9 +83,9 @@ class Bus:
     is_paused: Callable[[], bool] | None = None
     is_scripts_error: Callable[[Exception], bool] | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, note: Callable[[str], None]) -> None:
         self.subscribers: list[Subscriber] = []
-        self.readings = ReadingQueue()
+        self.readings = ReadingQueue(note)
         self.active: list[Subscriber] = []
         self.rewire()
 

@@ -56,7 +56,7 @@ class Tracker:
         self.settings = settings
         self.owner = owner
         self.kinds = _KINDS[settings.level]
-        self.bus = Bus()
+        self.bus = Bus(owner.note)
         self.thread = ThreadState()
         self.clock = Clock(settings.step_on, self._step_ends, self.refresh)
         self.selection = Selection(settings)

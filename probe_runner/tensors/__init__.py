@@ -1,4 +1,4 @@
-"""Turns a tensor into a summary: by one fused pass on the CPU, else by torch on its device."""
+"""Turns a tensor into a summary: by one fused pass in numba or Triton, else by torch's ops."""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 def summarize(tensor: "torch.Tensor", fused: bool = True) -> Summary:
     """A tensor's statistics. A sparse one counts as its dense equal, a DTensor as its local shard.
 
-    `fused=False` gives the same result without loading numba, which a few tensors do not repay.
+    `fused=False` gives the same result without numba or Triton, which a few tensors do not repay.
     """
     from probe_runner.tensors.summarizing import summarize_now  # It loads torch.
 

@@ -14,6 +14,7 @@ from probe_runner.ops.dtypes import dtype_info
 from probe_runner.progress import waiting
 from probe_runner.tensors import recent
 from probe_runner.tensors.access import unobserved
+from probe_runner.tensors.pieces import merged_dimensions
 from probe_runner.tensors.summary import Summary
 from probe_runner.tensors.totals import SKETCH_SIZE, SLOTS, to_summary
 
@@ -109,11 +110,4 @@ def _words_by_pattern(dtype: torch.dtype) -> np.ndarray:
 
 @lru_cache(maxsize=1024)
 def _layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
-    """(size, stride) rows, with neighbours merged where they can be, for the longest runs."""
-    rows: list[tuple[int, int]] = []
-    for size, stride in zip(shape, strides, strict=True):
-        if rows and rows[-1][1] == size * stride:
-            rows[-1] = (rows[-1][0] * size, stride)
-        elif size > 1:
-            rows.append((size, stride))
-    return np.array(rows, np.int64).reshape(-1, 2)
+    return np.array(merged_dimensions(shape, strides), np.int64).reshape(-1, 2)

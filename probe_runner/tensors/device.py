@@ -1,18 +1,21 @@
 """Summarizes tensors on their own device, which nothing waits for until `finish`.
 
-torch's ops need dozens of launches for a summary. So tensors are first copied into a batch, with
-one launch each, and those dozens serve the whole batch. Call everything inside `unobserved()`.
+The Triton kernel needs two launches for a summary, and torch's ops dozens. So for torch's ops,
+tensors are first copied into a batch, with one launch each, and those dozens serve the whole batch.
+Call everything inside `unobserved()`.
 """
 
 import contextlib
+import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from probe_runner.ops.dtypes import dtype_info
+from probe_runner.tensors.gpu import fused_kernel
 from probe_runner.tensors.pieces import piece_size, pieces, views, with_float64
 from probe_runner.tensors.summary import Summary
 from probe_runner.tensors.torch_kernel import (
@@ -88,18 +91,21 @@ class PendingSummary:
 class DeviceReader:
     """Holds the batches that are being filled: one for each stream and dtype."""
 
-    def __init__(self) -> None:
+    def __init__(self, note: Callable[[str], None] | None = None) -> None:
+        self._note = note or logging.getLogger("probe_runner").warning
         self._batches: dict[tuple[torch.device, torch.Stream | None, torch.dtype], Batch] = {}
         # A device that has room for the largest tensor so far can spare a batch of its pieces.
         self._piece_size = 0
 
-    def begin(self, tensor: Tensor) -> PendingSummary:
+    def begin(self, tensor: Tensor, fused: bool = True) -> PendingSummary:
         """Take a strided or sparse tensor."""
         stream = _current_stream(tensor.device)
         sparse = tensor.layout is not torch.strided
         values, positions = _stored(tensor) if sparse else (tensor, None)
         if sparse or tensor.is_complex() or tensor.is_cpu:
-            rows = [(Rows(stream, row), 0) for row in _reduced(values, positions)]
+            rows = [(Rows(stream, each), 0) for each in _reduced(values, positions)]
+        elif fused and (row := self._fused(tensor)) is not None:
+            rows = [(Rows(stream, row), 0)]
         else:
             rows = list(self._batched(tensor, stream))
         name, shape = dtype_info(tensor.dtype).name, tuple(tensor.shape)
@@ -112,6 +118,15 @@ class DeviceReader:
             _, batch = self._batches.popitem()
             with batch.stream or contextlib.nullcontext():
                 batch.computed()
+
+    def _fused(self, tensor: Tensor) -> Tensor | None:
+        kernel = fused_kernel(tensor.device)
+        if kernel is None or kernel.failure:
+            return None
+        row = kernel.reduce(tensor)
+        if kernel.failure:
+            self._note(kernel.failure)
+        return row
 
     def _batched(self, tensor: Tensor, stream: torch.Stream | None) -> Iterator[tuple[Rows, int]]:
         self._piece_size = max(self._piece_size, piece_size(tensor))

@@ -1,8 +1,11 @@
 """Cuts a tensor into pieces, so that what is computed from it never needs a copy of the whole."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import torch
+
+Sizes = tuple[int, ...]
 
 # On a CPU, a piece and its temporaries should stay in the cache.
 CPU_PIECE = 1 << 17
@@ -34,6 +37,18 @@ def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """A strided tensor's values in row-major order, as flat and contiguous tensors."""
     for view in views(tensor, piece_size(tensor)):
         yield view.resolve_conj().resolve_neg().contiguous().as_strided([view.numel()], [1])
+
+
+@lru_cache(maxsize=1024)
+def merged_dimensions(shape: Sizes, strides: Sizes) -> tuple[tuple[int, int], ...]:
+    """(size, stride) pairs, with neighbours merged where they can be, for the longest runs."""
+    pairs: list[tuple[int, int]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if pairs and pairs[-1][1] == size * stride:
+            pairs[-1] = (pairs[-1][0] * size, stride)
+        elif size > 1:
+            pairs.append((size, stride))
+    return tuple(pairs)
 
 
 def with_float64(piece: torch.Tensor) -> torch.Tensor:

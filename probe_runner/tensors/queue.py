@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -26,13 +26,13 @@ class ReadingQueue:
 
     real_values = staticmethod(scanning.real_values)
 
-    def __init__(self) -> None:
+    def __init__(self, note: Callable[[str], None] | None = None) -> None:
         # By the tensor's id. The weak reference tells whether the id still means that tensor.
         self._norms: dict[int, tuple[weakref.ref[torch.Tensor], float]] = {}
         self._extremes: dict[int, tuple[weakref.ref[torch.Tensor], tuple[float, float]]] = {}
         self._summaries: dict[int, tuple[weakref.ref[torch.Tensor], Any]] = {}
         self._on_devices: weakref.WeakSet[PendingSummary] = weakref.WeakSet()
-        self._reader = DeviceReader()
+        self._reader = DeviceReader(note)
 
     def norm(self, values: torch.Tensor) -> float:
         """The norm of what `readable` returned. It is not finite if a value is not, or is huge.

@@ -47,7 +47,7 @@ def begin_summary(
     with unobserved():
         if values.is_cpu:
             return _reduce_on_cpu(values)
-        return _begin_alone(values) if reader is None else reader.begin(values)
+        return _begin_alone(values, fused) if reader is None else reader.begin(values, fused)
 
 
 def finish_summaries(begun: Sequence[Summary | PendingSummary]) -> list[Summary]:
@@ -60,9 +60,9 @@ def finish_summaries(begun: Sequence[Summary | PendingSummary]) -> list[Summary]
     return [cast(Summary, getattr(each, "result", each)) for each in begun]
 
 
-def _begin_alone(tensor: torch.Tensor) -> PendingSummary:
+def _begin_alone(tensor: torch.Tensor, fused: bool = False) -> PendingSummary:
     reader = DeviceReader()
-    pending = reader.begin(tensor)
+    pending = reader.begin(tensor, fused)
     reader.close_batches()
     return pending
 

@@ -28,6 +28,9 @@ import torch
 from gpu import stand_in as stand_in_device
 
 ON_REAL_DEVICE = os.environ.get("TEST_DEVICE") == "real"
+if not ON_REAL_DEVICE:
+    # Triton reads this when it is imported, which torch does as soon as an optimizer is made.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

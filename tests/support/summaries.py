@@ -17,9 +17,10 @@ _VIEWS = [
 ]
 
 
-def hard_tensors(dtype, device):
+def hard_tensors(dtype, device, small=False):
     """Views of ordinary values, and then values at the dtype's limits and beyond."""
-    values = torch.randn(3, 41, 77, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    shape = (2, 3, 5) if small else (3, 41, 77)
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     if not (dtype.is_floating_point or dtype.is_complex):
         return [view((values * 50).long().to(dtype).to(device)) for view in _VIEWS]
     limits, special = torch.finfo(dtype), values.flatten()[:2500].clone()
