@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint test-gpu test-slurm benchmark
+.PHONY: demo test lint test-gpu test-slurm test-deepspeed benchmark
 
 # The demo has a planted fault, so exit code 1 (findings) is its success.
 demo: $(VENV)/.demo
@@ -22,6 +22,10 @@ test-gpu: $(VENV)/.dev
 
 test-slurm: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m slurm
+
+test-deepspeed: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt deepspeed
+	$(BIN)/python -m pytest -q -m deepspeed
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/run_all.py

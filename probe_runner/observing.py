@@ -1,6 +1,6 @@
 """What a plugin may import to watch a run and read its tensors. Importing it loads torch."""
 
-from probe_runner.capture.events import Call, FunctionCall, Update
+from probe_runner.capture.events import Call, FunctionCall, MasterCopy, Update
 from probe_runner.capture.sites import Site
 from probe_runner.job.session import Session
 from probe_runner.replay.call import Rerun, Skip
@@ -18,6 +18,7 @@ __all__ = [
     "Call",
     "FunctionCall",
     "Guard",
+    "MasterCopy",
     "Rerun",
     "Session",
     "Site",

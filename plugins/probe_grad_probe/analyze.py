@@ -13,9 +13,10 @@ from probe_grad_probe.magnitudes import (
     spikes,
     vanishing,
 )
+from probe_grad_probe.negligible import collapsed, only_noise
 from probe_grad_probe.options import Options
 from probe_grad_probe.replicas import Replicas
-from probe_grad_probe.stalled import dead_gradients, lost_updates, never_updated
+from probe_grad_probe.stalled import dead_gradients, lost_updates, never_updated, stale_tensors
 from probe_grad_probe.tables import MANUAL
 from probe_runner.plugin import Analysis, Finding, Patterns, Run, spans
 
@@ -26,7 +27,7 @@ NEAR_UNDERFLOW = 1e-30
 def analyze(run: Run, options: Options) -> Analysis:
     history = History(run)
     notes = _pattern_notes(run, options, history.parameters)
-    if not history.local["has_grad"].any():
+    if not (history.local["has_grad"].any() or history.local["skipped"].any()):
         return Analysis(notes=notes, failure=_why_nothing(history))
     findings = _check(history, options)
     if history.local["rank"].nunique() > 1:
@@ -46,18 +47,35 @@ def analyze(run: Run, options: Options) -> Analysis:
 
 def _check(history: History, options: Options) -> list[Finding]:
     """By step, and within a step the causes first: vanishing leads to zeros and lost updates."""
-    vanished = vanishing(history, options.vanishing_factor)
-    explained = {name for finding in vanished for name in finding.details["parameters"]}
+    left_out = never_updated(history)
+    # Nothing clears the gradients of such parameters, so their sizes mean nothing.
+    ignored = _named(left_out)
+    vanished = vanishing(history, options.vanishing_factor, ignored)
+    noise = only_noise(history, _before(history, vanished))
+    explained = _named(noise) | set(stale_tensors(history) if left_out else ())
+    dead = dead_gradients(history, explained)
     findings = [
         *applied_nonfinite(history),
         *endless_skips(history),
+        *left_out,
         *vanished,
-        *spikes(history, options.spike_factor),
-        *(each for each in dead_gradients(history) if not _underflowed(history, each, vanished)),
-        *never_updated(history),
-        *lost_updates(history, explained),
+        *spikes(history, options.spike_factor, ignored | explained),
+        *collapsed(history),
+        *(each for each in dead if not _underflowed(history, each, vanished)),
+        *noise,
+        *lost_updates(history, _named(vanished) | explained),
     ]
     return sorted(findings, key=lambda finding: finding.step or 0)
+
+
+def _named(findings: list[Finding]) -> set[str]:
+    return {name for finding in findings for name in finding.details["parameters"]}
+
+
+def _before(history: History, vanished: list[Finding]) -> list[str]:
+    """The parameters up to the last one whose gradient has vanished."""
+    order = history.layers["order"]
+    return list(order.index[order <= order[list(_named(vanished))].max()])
 
 
 def _underflowed(history: History, dead: Finding, vanished: list[Finding]) -> bool:
@@ -129,6 +147,7 @@ def _replica_notes(replicas: Replicas) -> list[str]:
         "share neither their first weights nor their first gradient with another rank, and were "
         "not compared between ranks",
     )
+    notes += _about(replicas.averaged, "part between ranks and are joined again, as in local SGD")
     if replicas.uneven:
         notes.append("The ranks took different numbers of steps, so those may not be aligned.")
     return notes
@@ -138,7 +157,7 @@ def _step_notes(history: History) -> list[str]:
     rows, notes = history.distinct, []
     if rows["skipped"].any():
         skipped = spans(rows.loc[rows["skipped"], "step"].unique())
-        notes.append(f"Step {skipped} was skipped: its gradients are kept, but were not judged.")
+        notes.append(f"Step {skipped} was skipped: its gradients were not judged.")
     if len(history.applied) < (~rows["skipped"]).sum():
         notes.append("Steps after the first non-finite gradient are kept, but were not judged.")
     elif len(history.applied.drop_duplicates(["step", "repeat"])) <= FULL_HISTORY:
@@ -185,7 +204,7 @@ def _about(names: pd.Series | list[str], text: str) -> list[str]:
 
 def _summary(history: History) -> str:
     rows, parameters = history.local, history.parameters
-    frozen = parameters.loc[parameters["state"] == "frozen", "name"].nunique()
+    frozen = len(set(parameters.loc[parameters["state"] == "frozen", "name"]) - set(rows["name"]))
     ranks = f" on {rows['rank'].nunique()} rank(s)" if history.several_ranks else ""
     return (
         f"Checked the gradients of {rows['name'].nunique()} parameters over "

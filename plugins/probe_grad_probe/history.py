@@ -46,8 +46,17 @@ class History:
         return bool((self.local["optimizer"] == MANUAL).all())
 
     @cached_property
+    def losses(self) -> pd.Series:
+        """The mean of the finite losses of each step, over its backward passes and ranks."""
+        rows = self._run.table("losses", ["step", "loss"]).astype({"loss": float}).dropna()
+        return rows.groupby("step")["loss"].mean()
+
+    @cached_property
     def watched(self) -> pd.DataFrame:
         watched = self.parameters[self.parameters["state"] == "watched"]
+        # Until a trainer's first update, its parameters look like plain ones.
+        sharded = watched["name"].isin(watched.loc[watched["sharing"] == "zero", "name"])
+        watched = watched[~sharded | (watched["sharing"] == "zero")]
         return watched.drop_duplicates(SERIES, keep="last")
 
     @cached_property

@@ -1,5 +1,7 @@
 """Finds gradients of the wrong size: non-finite, spiking, or vanishing with depth."""
 
+from collections.abc import Collection
+
 import numpy as np
 import pandas as pd
 
@@ -61,7 +63,9 @@ def endless_skips(history: History) -> list[Finding]:
     rows = history.distinct
     rows = rows[(rows["optimizer"] != MANUAL) | history.by_hand]
     last_applied = rows["step"].where(~rows["skipped"], -1).groupby(rows["optimizer"])
-    tail = rows[rows["bad"] & (rows["step"] > last_applied.transform("max"))]
+    tail = rows[rows["step"] > last_applied.transform("max")]
+    # A trainer shows no gradients for a step that it skips.
+    tail = tail[tail["bad"] | ~tail.groupby("step")["has_grad"].transform("any")]
     skips = tail["step"].nunique()
     severity = _skip_severity(history, skips)
     if severity is None:
@@ -69,9 +73,10 @@ def endless_skips(history: History) -> list[Finding]:
     last = tail[tail["step"] == tail["step"].max()]
     first = last.loc[last["order"].idxmax()].copy()
     first["step"] = tail["step"].min()
+    whose = f"the gradient of {first['name']}" if first["bad"] else "a gradient"
     message = (
-        f"The last {skips} step(s), from step {first['step']} on, were all skipped: the gradient "
-        f"of {first['name']} stays non-finite, so the model does not train."
+        f"The last {skips} step(s), from step {first['step']} on, were all skipped: {whose} "
+        "stays non-finite, so the model does not train."
     )
     return [
         history.finding(
@@ -90,9 +95,9 @@ def _skip_severity(history: History, skips: int) -> str | None:
     return "high" if skips >= MIN_WASTED_RUN and history.all_steps else "medium"
 
 
-def spikes(history: History, factor: float) -> list[Finding]:
+def spikes(history: History, factor: float, ignored: Collection[str]) -> list[Finding]:
     """One finding for each run of consecutive steps, on the parameter that rose the most."""
-    rows = history.applied
+    rows = history.applied[~history.applied["name"].isin(ignored)]
     rows = rows.loc[rows["live"], [*SERIES, *MOMENT, "norm", "numel", "optimizer"]]
     hits = _hits(rows, factor)
     if hits.empty:
@@ -165,9 +170,9 @@ def _spike_finding(history: History, episode: pd.DataFrame) -> Finding:
     )  # fmt: skip
 
 
-def vanishing(history: History, factor: float) -> list[Finding]:
+def vanishing(history: History, factor: float, ignored: Collection[str]) -> list[Finding]:
     """One finding for each stretch of layers, on the layer that gets the least."""
-    rows = history.applied
+    rows = history.applied[~history.applied["name"].isin(ignored)]
     rows = rows[rows["live"] & rows["complete"] & (rows["ndim"] > 1) & ~rows["bias"]]
     layers = rows.groupby(["optimizer", "order"], as_index=False).agg(
         name=("name", "first"), rank=("rank", "first"), step=("step", "first"),

@@ -96,20 +96,15 @@ class ManualUpdates:
         counts = [snapshot.count_lost_updates() for snapshot, _ in self._waiting]
         return any(lost < tried for tried, lost in self._session.readings.fetch(counts))
 
-    def _held(self) -> set[int]:
-        optimizers = self._session.optimizers()
-        groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
-        return {id(tensor) for group in groups for tensor in group["params"]}
-
     def _unheld(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         tensors = [tensor for tensor in tensors if not self._parameters.is_held(tensor)]
-        held = self._held() if tensors else set()
+        held = self._parameters.in_optimizers() if tensors else set()
         return [tensor for tensor in tensors if id(tensor) not in held]
 
     def _name_leaves(self, roots: list[torch.Tensor]) -> list[torch.Tensor]:
         """Name the graph's leaves, unless an optimizer holds some: the others are then inputs."""
         leaves = _leaves(roots)
-        if self._held() & set(map(id, leaves)):
+        if self._parameters.in_optimizers() & set(map(id, leaves)):
             return []
         for leaf in leaves:
             if not self._parameters.knows(leaf):

@@ -6,14 +6,18 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from probe_grad_probe.losses import Losses
 from probe_grad_probe.manual import ManualUpdates
 from probe_grad_probe.options import Options
-from probe_grad_probe.parameters import Parameters
+from probe_grad_probe.parameters import ParameterEntry, Parameters
 from probe_grad_probe.records import GradientTables, Snapshot, gradient_of
 from probe_runner.observing import Session, Update, unobserved
 
 Optimizer = torch.optim.Optimizer
+# A parameter's entry, weights, gradient and learning rate.
+Updated = tuple[ParameterEntry, torch.Tensor, torch.Tensor | None, float | None]
 
 
 @contextlib.contextmanager
@@ -30,9 +34,13 @@ def observe(session: Session, options: Options) -> Iterator[None]:
         after_update=unobserved()(updates.after),
         step_end=unobserved()(manual.write_waiting),
     )
+    losses = Losses(session)
+    session.subscribe(before_backward=losses.before_backward, step_end=losses.step_end)
+    hook = register_module_parameter_registration_hook(parameters.registered)
     try:
         yield
     finally:
+        hook.remove()
         manual.remove_hooks()
         with unobserved():
             updates.close()
@@ -53,16 +61,34 @@ class OptimizerUpdates:
         if update.optimizer not in self._numbers:
             self._numbers[update.optimizer] = self._count
             self._count += 1
-        if not all(map(self._parameters.knows, update.parameters())):
+        updated = [each.parameter for each in update.copies] or update.parameters()
+        if not all(map(self._parameters.knows, updated)):
             self._parameters.model_parameters()
         snapshots = []
-        for tensor, name, lr in self._members(update.optimizer):
-            if self._has_name(tensor, name, update) and (entry := self._parameters.watched(tensor)):
-                self._parameters.hold(entry)
-                snapshot = Snapshot(self._session, entry, tensor, lr)
-                if self._output.read(snapshot, gradient_of(tensor), update.grad_scale):
-                    snapshots.append(snapshot)
+        for entry, weights, gradient, lr in [*self._own(update), *self._master_copies(update)]:
+            self._parameters.hold(entry)
+            snapshot = Snapshot(self._session, entry, weights, lr)
+            if self._output.read(snapshot, gradient, update.grad_scale):
+                snapshots.append(snapshot)
         self._begun[update.optimizer] = (update, snapshots)
+
+    def _own(self, update: Update) -> Iterator[Updated]:
+        """The optimizer's tensors that stand for no other."""
+        masters = {id(each.master) for each in update.copies}
+        for tensor, name, lr in self._members(update.optimizer):
+            named = id(tensor) not in masters and self._has_name(tensor, name, update)
+            if named and (entry := self._parameters.watched(tensor)):
+                yield entry, tensor, gradient_of(tensor), lr
+
+    def _master_copies(self, update: Update) -> Iterator[Updated]:
+        """A trainer's flat float32 tensors, cut into this rank's pieces of each parameter."""
+        members = self._members(update.optimizer) if update.copies else ()
+        rates = {id(tensor): lr for tensor, _, lr in members}
+        for copy in update.copies:
+            if entry := self._parameters.watched_copy(copy):
+                gradient = None if update.skipped else gradient_of(copy.master)
+                gradient = None if gradient is None else copy.cut_from(gradient)
+                yield entry, copy.cut_from(copy.master), gradient, rates.get(id(copy.master))
 
     def after(self, update: Update) -> None:
         if update.optimizer in self._begun:

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from probe_grad_probe import tables
 from probe_grad_probe.options import Options
-from probe_runner.observing import Call, Session, readable
+from probe_runner.observing import Call, MasterCopy, Session, readable
 from probe_runner.plugin import Patterns, dtype_info
 
 
@@ -57,6 +57,8 @@ class Parameters:
         self._entries: dict[str, ParameterEntry] = {}
         self._names = WeakIdKeyDictionary()
         self._declared: dict[int, Sharing] | None = None
+        self._changed_late = WeakIdKeyDictionary()
+        self._late: set[int] = set()
         self._calls: Counter[str | None] = Counter()
         self._parameters = session.table("parameters", tables.PARAMETERS)
         self._modules = session.table("modules", tables.MODULES)
@@ -70,12 +72,34 @@ class Parameters:
         if output is not None and output.dtype != self.precision and output.is_floating_point():
             self.precision = max(self.precision, output.dtype, key=lambda d: dtype_info(d).eps)
 
+    def registered(self, module: torch.nn.Module, name: str, parameter: Any) -> None:
+        """The module is kept, because torch cannot swap a tensor that has a weak reference."""
+        if self._session.optimizers():
+            self._changed_late[module] = True
+
+    def in_optimizers(self) -> set[int]:
+        optimizers = self._session.optimizers()
+        groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+        return {id(tensor) for group in groups for tensor in group["params"]}
+
+    def _added_late(self) -> set[int]:
+        """The parameters that joined a model after an optimizer had been made for it."""
+        held, late = self.in_optimizers(), set()
+        for _, model in self._session.modules() if len(self._changed_late) else ():
+            if not held.isdisjoint(map(id, model.parameters())):
+                parts = (each for each in model.modules() if each in self._changed_late)
+                late |= {id(each) for part in parts for each in part.parameters(recurse=False)}
+        return late - held
+
     def model_parameters(self) -> list[torch.Tensor]:
         """Learn the names of the models called so far, and return their parameters."""
         named = self._session.parameters()
+        known = len(self._entries)
         for name, parameter in named.items():
             if parameter not in self._names:
                 self._add(parameter, name, name.rpartition(".")[0])
+        if len(self._entries) > known:
+            self._late = self._added_late()
         return list(named.values())
 
     def knows(self, tensor: torch.Tensor) -> bool:
@@ -100,11 +124,26 @@ class Parameters:
         # FSDP2 gives one name to a shard at one time, and to the gathered whole at another.
         if (state, id(tensor)) != (entry.state, entry.tensor_id):
             entry.state, entry.tensor_id = state, id(tensor)
-            how = self._sharing(tensor)
             shape = () if torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
-            dtype = dtype_info(tensor.dtype).name
-            self._parameters.append((entry.name, entry.module, state, shape, dtype, *how))
+            self._list(entry, shape, tensor.dtype, self._sharing(tensor))
         return entry if state == "watched" else None
+
+    def watched_copy(self, copy: MasterCopy) -> ParameterEntry | None:
+        """As `watched`, for a parameter of which this rank may hold a piece in a master copy."""
+        if not self.knows(copy.parameter):
+            self.name_loose(copy.parameter, f"trainer.param{len(self._entries)}")
+        entry = self._names[copy.parameter]
+        self.hold(entry)
+        state = "unselected" if not entry.selected else "watched" if copy.numel else "elsewhere"
+        if (state, id(copy.master)) != (entry.state, entry.tensor_id):
+            entry.state, entry.tensor_id = state, id(copy.master)
+            how = PLAIN if copy.home is None else Sharing("zero", copy.home, copy.shards)
+            self._list(entry, tuple(copy.shape), copy.master.dtype, how)
+        return entry if state == "watched" else None
+
+    def _list(self, entry: ParameterEntry, shape: Any, dtype: torch.dtype, how: Sharing) -> None:
+        row = entry.name, entry.module, entry.state, shape, dtype_info(dtype).name
+        self._parameters.append((*row, *how, entry.tensor_id in self._late))
 
     def hold(self, entry: ParameterEntry) -> None:
         entry.held = self.any_held = True

@@ -46,6 +46,7 @@ class Replicas:
         self._rows = self._rows[copies > 1]
         plain = rows.loc[rows["sharing"] == "plain", "name"].drop_duplicates()
         self.unpaired = list(plain[~plain.isin(self._rows["name"].unique())])
+        self.averaged = _averaged(self._rows)
 
     def _groups(self, rows: pd.DataFrame) -> pd.DataFrame:
         """A `group` for each rank and name, and whether it is only `guessed` from the weights."""
@@ -72,7 +73,7 @@ class Replicas:
 
     def findings(self) -> list[Finding]:
         """One finding for each step at which further parameters begin to differ between ranks."""
-        rows = self._rows
+        rows = self._rows[~self._rows["name"].isin(self.averaged)]
         # A gradient that is applied by hand may have been read before it was reduced.
         gradients = rows[~rows["skipped"] & ~rows["partial"] & (rows["optimizer"] != MANUAL)]
         # The weights are read before the update, so within a step they come first.
@@ -115,6 +116,26 @@ class Replicas:
             first["severity"], f"replica_{first['what']}", message, first, "optimizer",
             cause=cause, remedy=remedy, ranks=spans(odd["rank"]), **self._history.concerned(apart),
         )  # fmt: skip
+
+
+def _averaged(rows: pd.DataFrame) -> list[str]:
+    """The parameters whose replicas part and are joined again and again, as in local SGD."""
+    moments = rows.groupby([*GROUP, *MOMENT]).agg(
+        weights=("weight_hash", "nunique"), gradients=("hash", "nunique"),
+        value=("weight_hash", "first"), skipped=("skipped", "any"),
+    )  # fmt: skip
+    moments["parts"] = (moments["weights"] > 1) | (moments["gradients"] > 1) & ~moments["skipped"]
+    moments = moments[moments.groupby(GROUP)["parts"].cummax()]
+    rejoins = pd.Series({key: _rejoins(series) for key, series in moments.groupby(GROUP)})
+    return [] if rejoins.empty else list(rejoins.groupby(level=0).all().loc[lambda x: x].index)
+
+
+def _rejoins(moments: pd.DataFrame) -> bool:
+    """`moments` begin where the replicas part. Weights that have not moved yet prove nothing."""
+    joined = np.flatnonzero(
+        (moments["weights"] == 1) & (moments["value"] != moments["value"].iloc[0])
+    )
+    return len(joined) > 0 and len(moments) - 1 - joined[-1] <= np.diff([-1, *joined]).max() * 2
 
 
 def _columns(what: str) -> tuple[str, str]:

@@ -41,11 +41,12 @@ def build(
 ) -> list[Section]:
     """The report's sections. The CSV files are written on the way."""
     norms = _layer_norms(history)
+    marked = _with_non_finite(norms, history)
     table = _by_parameter(history)
     _write_tables(run, history, options, table)
     sections: list[Section] = [
-        _heatmap(norms, history),
-        _by_step(norms, findings),
+        _heatmap(marked, history),
+        _by_step(marked, findings),
         _by_layer(norms),
         Table(
             "Parameters",
@@ -84,7 +85,7 @@ def _by_parameter(history: History) -> pd.DataFrame:
     rows = history.distinct
     kept = ~rows["skipped"]
     rows = rows.assign(
-        norm=rows["norm"].where(kept),
+        norm=rows["norm"].mask(rows["bad"], np.inf).where(kept),
         zeros=(rows["num_zero"] / rows["numel"]).where(kept & rows["has_grad"]),
         lost=rows["update_lost"] * kept,
         tried=rows["update_tried"] * kept,
@@ -96,9 +97,20 @@ def _by_parameter(history: History) -> pd.DataFrame:
         last_norm=("norm", "last"), zero_share=("zeros", "mean"),
         weight_norm=("weight_norm", "last"), lost_updates=("lost", "sum"), tried=("tried", "sum"),
     )  # fmt: skip
+    applied = rows[kept].set_index(["order", "rank"]).sort_values(MOMENT, kind="stable")
+    for end in ("first", "last"):
+        table[f"{end}_norm"] = _norms(applied[~applied.index.duplicated(end)])
+    worst = applied.sort_values(["num_nan", "norm"], na_position="first")
+    table["max_norm"] = _norms(worst[~worst.index.duplicated("last")])
     table["lost_updates"] /= table.pop("tried")
     table = table.reset_index("rank").reset_index(drop=True)
     return table if history.several_ranks else table.drop(columns="rank")
+
+
+def _norms(rows: pd.DataFrame) -> pd.Series:
+    """NaN is written as a word, because the page and the CSV leave the number NaN blank."""
+    has_nan = rows["num_nan"] > 0
+    return rows["norm"].astype(object).mask(has_nan, "NaN") if has_nan.any() else rows["norm"]
 
 
 def _layer_norms(history: History) -> pd.DataFrame:
@@ -109,6 +121,13 @@ def _layer_norms(history: History) -> pd.DataFrame:
     layers = history.layers.loc[history.layers.index.isin(squares.index), "layer"]
     norms = squares.loc[layers.index].groupby(layers, sort=False).sum(min_count=1) ** 0.5
     return norms.rename(index={"": _MODEL})
+
+
+def _with_non_finite(norms: pd.DataFrame, history: History) -> pd.DataFrame:
+    """Inf where a layer's gradient was applied and not finite, which the charts draw in red."""
+    spoilt = history.distinct.query("bad and not skipped")
+    counts = pd.crosstab(spoilt["layer"].replace("", _MODEL), spoilt["step"])
+    return norms.mask(counts.reindex_like(norms) > 0, np.inf)
 
 
 def _merged(values: pd.DataFrame, most: int) -> pd.DataFrame:
@@ -123,9 +142,6 @@ def _merged(values: pd.DataFrame, most: int) -> pd.DataFrame:
 
 def _heatmap(norms: pd.DataFrame, history: History) -> Heatmap:
     caption = "Layers are in running order. A skipped step has no values."
-    spoilt = history.distinct.query("bad and not skipped")
-    counts = pd.crosstab(spoilt["layer"].replace("", _MODEL), spoilt["step"])
-    norms = norms.mask(counts.reindex_like(norms) > 0, np.inf)
     return Heatmap(
         "Gradient norms by layer and step", list(norms.index), list(map(str, norms.columns)),
         norms.to_numpy().tolist(), "step", "gradient norm", log=True,
@@ -135,20 +151,36 @@ def _heatmap(norms: pd.DataFrame, history: History) -> Heatmap:
 
 def _by_step(norms: pd.DataFrame, findings: Sequence[Finding]) -> LineChart:
     """The whole model, the layers that findings name, and others from along the model."""
-    named = [each.module for each in findings if each.module and each.module in norms.index]
+    findings = sorted(findings, key=lambda each: not each.reaches("high"))
+    named = [each.name if each.module is None else each.module or _MODEL for each in findings]
     spread = norms.index[np.linspace(0, len(norms) - 1, MAX_LINES - 1).astype(int)]
+    chosen = [name for name in dict.fromkeys([*named, *spread]) if name in norms.index]
+    chosen = chosen[: MAX_LINES - 1]
     lines = {"all layers": (norms**2).sum(min_count=1) ** 0.5}
-    lines |= {
-        name: norms.loc[name] for name in list(dict.fromkeys([*named, *spread]))[: MAX_LINES - 1]
-    }
-    shown = {name: line[line > 0] for name, line in lines.items()}
+    lines |= {name: norms.loc[name] for name in chosen}
+    caption = ""
+    if len(chosen) < len(norms):
+        caption = (
+            f"{len(chosen)} of {len(norms):,} layers are drawn: those with a finding, then others "
+            "from along the model. The heatmap has them all."
+        )
     first = next((each for each in findings if each.reaches("high")), None)
     return LineChart(
         "Gradient norm by step",
-        {name: (line.index.tolist(), line.tolist()) for name, line in shown.items() if len(line)},
-        "step", "gradient norm", log_y=True,
+        {_label(name, line): (line.index.tolist(), line.tolist()) for name, line in lines.items()},
+        "step", "gradient norm", log_y=True, caption=caption,
         mark=None if first is None else (first.step or 0, first.kind.replace("_", " ")),
     )  # fmt: skip
+
+
+def _label(name: str, norms: pd.Series) -> str:
+    """A logarithmic axis has no place for zero, so the legend says why a line is missing."""
+    if norms.isna().all():
+        return f"{name} (no gradient)"
+    zeros = int((norms == 0).sum())
+    if not zeros:
+        return name
+    return f"{name} ({'always 0' if zeros == norms.count() else f'0 in {zeros:,} of the steps'})"
 
 
 def _by_layer(norms: pd.DataFrame) -> BarChart:

@@ -37,9 +37,10 @@ HALF_DTYPES = ("float16", "bfloat16")
 HALF_MEDIUM, HALF_HIGH, FULL_HIGH = 0.75, 0.9, 0.99
 
 
-def dead_gradients(history: History) -> list[Finding]:
+def dead_gradients(history: History, explained: Collection[str]) -> list[Finding]:
     """One finding per module, nearest to the loss first: the backward pass starts there."""
     lives = _lives(history)
+    lives = lives[~lives["name"].isin(explained)].copy()
     if lives.empty:
         return []
     lives[["severity", "mitigation"]] = [_dead_severity(life) for life in lives.to_dict("records")]
@@ -57,7 +58,7 @@ def _lives(history: History) -> pd.DataFrame:
     live = rows["live"].groupby([rows["rank"], rows["name"]])
     flowed = live.cumsum()
     tail = ~rows["live"] & (flowed == live.transform("sum"))
-    gap = ~rows["live"] & ~tail & (flowed > 0)
+    gap = ~rows["live"] & ~tail & ((flowed > 0) | ~rows["has_grad"])
     lives = rows[tail].groupby(SERIES).agg(
         step=("step", "first"), steps=("step", "size"), present=("has_grad", "any"),
         called=("called", "any"), optimizer=("optimizer", "max"), layer=("layer", "first"),
@@ -102,7 +103,7 @@ def _stopped_severity(life: dict) -> tuple[str, str]:
     if life["flowed"] < MIN_STEPS_FLOWING and not life["called_before"]:
         return "info", "It may be used in some steps only."
     if life["present"] and life["all_zero"]:
-        return "medium", "So are all the others: the loss may have reached a flat minimum."
+        return "", ""  # `collapsed` judges the whole model, by its loss.
     return "high", ""
 
 
@@ -210,17 +211,35 @@ def never_updated(history: History) -> list[Finding]:
         weights=("weight_norm", "nunique"), order=("order", "first"),
     )  # fmt: skip
     unheld = series[series["optimizer"] == MANUAL]
-    left = unheld[(unheld["steps"] > 1) & (unheld["weights"] == 1)]
+    left = unheld[(unheld["steps"] > 1) & (unheld["weights"] == 1)].sort_values("order")
     if left.empty:
         return []
-    left = left.sort_values("order")
+    listing = history.watched
+    late = left["name"].isin(listing["name"][listing["late"]] if "late" in listing else [])
+    stale = stale_tensors(history)
+    severity, remedy = "high", "Make the optimizer after the model's last change."
+    if stale:
+        cause = (
+            f"They were replaced after the optimizer was made. It still holds {len(stale)} old "
+            "tensor(s), which no model uses."
+        )
+    elif late.any():
+        left, cause = left[late], "They were added to the model after its optimizer was made."
+    else:
+        severity = "info" if history.by_hand else "medium"
+        cause = "They were left out of the optimizer."
+        remedy = "Give them to the optimizer, or freeze them with requires_grad_(False)."
     message = f"{listed(left['name'])} got gradients and never changed: no optimizer holds them."
-    severity = "info" if history.by_hand else "medium"
     return [
         history.finding(
             severity, "never_updated", message, left.iloc[0], "optimizer",
-            cause="They were left out of the optimizer, or made or replaced after it.",
-            remedy="Give them to the optimizer, or freeze them with requires_grad_(False).",
-            **history.concerned(left),
+            cause=cause, remedy=remedy, stale=len(stale), **history.concerned(left),
         )
     ]  # fmt: skip
+
+
+def stale_tensors(history: History) -> list[str]:
+    """The optimizers' tensors that are in no model, and never had a gradient."""
+    rows = history.applied[history.applied["optimizer"] != MANUAL]
+    used = rows.groupby("name")["has_grad"].any()
+    return [name for name in used.index[~used] if pd.isna(history.layers.at[name, "module"])]

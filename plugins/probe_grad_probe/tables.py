@@ -44,14 +44,18 @@ DIRECTIONS = {"step": "int", "repeat": "int", "name": "str", "signs": "bytes"}
 PARAMETERS = {
     "name": "str",
     "module": "str",
-    "state": "str",  # watched, frozen, unselected or unreadable
+    "state": "str",  # watched, frozen, unselected, unreadable, or elsewhere: on other ranks
     "shape": "ints",  # Of the whole parameter.
     "weight_dtype": "str",
-    "sharing": "str",  # ddp, dtensor, local, or plain where nothing says
+    "sharing": "str",  # ddp, dtensor, zero, local, or plain where nothing says
     "home": "int",  # The first of the ranks whose shards make up one whole.
     "shards": "int",
     "twin": "int",  # The first of the ranks that hold the same values.
+    "late": "bool",  # In no optimizer, and added to a model after that had been given one.
 }
 
 # In the order in which their first calls ended.
 MODULES = {"module": "str", "file": "str", "line": "int"}
+
+# One row per backward pass from a single value. It is null if that is not finite.
+LOSSES = {"step": "int", "loss": "float"}

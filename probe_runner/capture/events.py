@@ -157,6 +157,11 @@ class MasterCopy(NamedTuple):
     shards: int = 1
     home: int | None = None
 
+    def cut_from(self, flat: torch.Tensor) -> torch.Tensor:
+        """This parameter's part of `master`, or of its gradient."""
+        piece = flat.detach().reshape(-1)[self.start : self.start + self.numel]
+        return piece.view(tuple(self.shape)) if self.shards == 1 else piece
+
 
 @dataclass
 class Update:

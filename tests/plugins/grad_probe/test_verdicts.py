@@ -1,10 +1,12 @@
 """Each fault is found where it is, and healthy training is left alone."""
 
+import copy
 from functools import partial
 from itertools import product
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from probe_runner.job.verdict import exit_code
@@ -180,3 +182,156 @@ def test_a_teacher_without_gradients_is_only_noted():
     run = watch(lambda: train(student, loss=loss))
     assert run.findings == []
     assert any("in no optimizer" in note for note in run.notes)
+
+
+def classify(loss, offset, lr=0.08, batch=48):
+    """Train a classifier whose last input is shifted by `offset`."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 16), nn.LeakyReLU(0.2), nn.Linear(16, 3))
+
+    def step_loss(model, step):
+        x = torch.randn(batch, 6)
+        labels = x[:, :3].argmax(1)
+        return loss(model(x + offset * (torch.arange(6) == 5)), labels)
+
+    train(model, 40, step_loss, torch.optim.Adam(model.parameters(), lr))
+
+
+SATURATING_LOSSES = {
+    "clamped": lambda out, labels: F.nll_loss(out.softmax(-1).clamp(1e-7, 1 - 1e-7).log(), labels),
+    "sigmoid": lambda out, labels: F.mse_loss(out.sigmoid(), F.one_hot(labels, 3).float()),
+    "tanh": lambda out, labels: (out.tanh() - F.one_hot(labels, 3)).abs().mean(),
+}
+
+
+@pytest.mark.parametrize("name", SATURATING_LOSSES)
+def test_a_model_whose_gradients_all_die_at_a_high_loss_is_one_finding(name):
+    run = watch(lambda: classify(SATURATING_LOSSES[name], offset=300))
+    assert [each[:3] for each in verdicts(run)] == [("high", "zero_gradient", "2")]
+    assert run.findings[0].details["modules"] == ["2", "0"]
+    assert verdicts(watch(lambda: classify(SATURATING_LOSSES[name], offset=0, lr=0.01))) == []
+
+
+@pytest.mark.parametrize(("floor", "severity"), [(0, "info"), (1e-7, "info"), (-3, "medium")])
+def test_a_solved_task_has_no_gradient_either(floor, severity):
+    model, x = mlp(2), torch.randn(8, 16)
+
+    def hinge(model, step):
+        return (1 - model(x)).relu().mean() + floor
+
+    run = watch(lambda: train(model, 25, hinge, torch.optim.Adam(model.parameters(), 0.1)))
+    assert [(each.severity, each.kind) for each in run.findings] == [(severity, "zero_gradient")]
+
+
+def test_a_fit_that_converges_above_a_loss_of_zero_is_clean():
+    model, x, y = nn.Linear(2, 1), torch.randn(64, 2), torch.randn(64, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.4)
+    run = watch(lambda: train(model, 40, lambda model, step: F.mse_loss(model(x), y), optimizer))
+    assert "zero_gradient" not in [each.kind for each in run.findings]
+
+
+class Weighted(nn.Module):
+    """`combine` makes one result of the features and of a score that a layer gives them."""
+
+    def __init__(self, combine):
+        super().__init__()
+        self.body, self.score, self.head = nn.Linear(16, 16), nn.Linear(16, 1), nn.Linear(16, 4)
+        self.combine = combine
+
+    def forward(self, x):
+        x = self.body(x)
+        return self.head(self.combine(x, self.score(x)))
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda x, score: x * (score.sigmoid() / (score.sigmoid() + 1e-20)),
+        lambda x, score: F.normalize(x * score.exp()),
+        lambda x, score: (x + score).softmax(-1),
+    ],
+    ids=["divided by itself", "normalised away", "shift before a softmax"],
+)
+def test_a_gradient_that_is_only_rounding_noise(combine):
+    torch.manual_seed(0)
+    run = watch(lambda: train(Weighted(combine)))
+    assert verdicts(run) == [("high", "noise_gradient", "score", 0)]
+
+
+def test_a_small_gradient_behind_a_layer_scale_is_no_noise():
+    torch.manual_seed(0)
+    model = Weighted(lambda x, score: x + model.gate * score)
+    model.gate = nn.Parameter(torch.full((16,), 1e-8))
+    run = watch(lambda: train(model, 3, optimizer=torch.optim.Adam(model.parameters(), 1e-8)))
+    assert "noise_gradient" not in [each.kind for each in run.findings]
+
+
+@pytest.mark.parametrize("change", ["replaced", "added", "copied"])
+def test_a_layer_that_came_after_its_optimizer_is_the_only_finding(change):
+    def work():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        if change == "replaced":
+            model[4] = nn.Linear(16, 4)
+        elif change == "added":
+            model.append(nn.Linear(4, 4))
+        else:
+            model[4] = copy.deepcopy(model[4])
+        train(model, 12, optimizer=optimizer)
+
+    assert verdicts(watch(work)) == [
+        ("high", "never_updated", "5" if change == "added" else "4", 0)
+    ]
+
+
+def test_a_critic_that_is_built_after_the_optimizer_does_not_fail_the_run():
+    def work():
+        model = mlp()
+        optimizer, critic = torch.optim.SGD(model.parameters(), 0.1), nn.Linear(4, 1)
+        train(model, 4, lambda model, step: critic(model(torch.randn(8, 16))).mean(), optimizer)
+
+    assert [each[:2] for each in verdicts(watch(work))] == [("medium", "never_updated")]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("by_mask", [False, True])
+def test_layers_that_are_dropped_at_random_do_not_fail_the_run(by_mask, seed):
+    torch.manual_seed(seed)
+    model = nn.ModuleList([*(nn.Linear(16, 16) for _ in range(6)), nn.Linear(16, 4)])
+
+    def loss(model, step):
+        x = torch.randn(32, 16)
+        for layer, kept in zip(model[:-1], torch.rand(6) < 0.5, strict=True):
+            x = x + layer(x).tanh() * kept if by_mask or kept else x
+        return F.mse_loss(model[-1](x), torch.randn(32, 4))
+
+    assert exit_code(watch(lambda: train(model, 6, loss))) == 0
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 12])
+def test_a_chain_of_layers_that_start_at_zero_does_not_fail_the_run(steps):
+    torch.manual_seed(0)
+    model = Weighted(lambda x, score: x + score * x.tanh())
+    for each in [*model.score.parameters(), *model.head.parameters()]:
+        nn.init.zeros_(each)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    assert verdicts(watch(lambda: train(model, steps, optimizer=optimizer))) == []
+
+
+@pytest.mark.parametrize("how", ["wrapped", "in place", "function"])
+def test_parameters_keep_their_names_under_compile(how):
+    def work():
+        model = Weighted(lambda x, score: x * score.detach())
+        forward = model
+        if how == "in place":
+            model.compile(backend="eager")
+        else:
+            forward = torch.compile(
+                model if how == "wrapped" else lambda x: model(x), backend="eager"
+            )
+        train(model, 3, lambda model, step: forward(torch.randn(8, 16)).square().mean())
+
+    torch.compiler.reset()
+    run = watch(work)
+    assert set(run.records["name"]) == set(dict(Weighted(None).named_parameters()))
+    assert verdicts(run) == [("high", "no_gradient", "score", 0)]
