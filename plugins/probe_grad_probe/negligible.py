@@ -18,7 +18,10 @@ MIN_SHARE_GONE = 0.8
 SMALL_LOSS, STEADY_LOSS = 0.05, 1e-3
 
 # Rounding leaves a gradient of at most this many epsilons of the largest one.
-NOISE_EPSILONS = 2
+NOISE_EPSILONS = 4
+# A true gradient can be as small, in the queries and keys of a new model. Then other layers have
+# the sizes in between, while noise lies this far below them all.
+NOISE_GAP = 1000
 # Weights of this size are a gate that starts closed, such as a layer scale.
 CLOSED_GATE = 1e-3
 
@@ -109,6 +112,7 @@ def only_noise(history: History, explained: Collection[str]) -> list[Finding]:
     is_noise = series["share"] <= NOISE_EPSILONS * epsilon
     if not is_noise.any() or _has_closed_gate(series[~is_noise], epsilon):
         return []
+    is_noise &= series["share"] * NOISE_GAP <= series.loc[~is_noise, "share"].min()
     noise = series[is_noise & series["main"] & ~series["name"].isin(explained)]
     noise = noise.sort_values("order", ascending=False).drop_duplicates("layer")
     return [_noise_finding(history, noise.loc[[at]]) for at in noise.index]

@@ -62,8 +62,7 @@ class OptimizerUpdates:
             self._numbers[update.optimizer] = self._count
             self._count += 1
         updated = [each.parameter for each in update.copies] or update.parameters()
-        if not all(map(self._parameters.knows, updated)):
-            self._parameters.model_parameters()
+        self._learn_names(list(updated))
         snapshots = []
         for entry, weights, gradient, lr in [*self._own(update), *self._master_copies(update)]:
             self._parameters.hold(entry)
@@ -71,6 +70,14 @@ class OptimizerUpdates:
             if self._output.read(snapshot, gradient, update.grad_scale):
                 snapshots.append(snapshot)
         self._begun[update.optimizer] = (update, snapshots)
+
+    def _learn_names(self, tensors: list[torch.Tensor]) -> None:
+        knows = self._parameters.knows
+        if not all(map(knows, tensors)):
+            self._parameters.model_parameters()
+            # A compiled function calls its modules out of sight.
+            if unknown := [t for t in tensors if not knows(t) and gradient_of(t) is not None]:
+                self._parameters.model_parameters(unknown)
 
     def _own(self, update: Update) -> Iterator[Updated]:
         """The optimizer's tensors that stand for no other."""

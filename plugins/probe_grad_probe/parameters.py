@@ -5,7 +5,7 @@ import gc
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -91,9 +91,9 @@ class Parameters:
                 late |= {id(each) for part in parts for each in part.parameters(recurse=False)}
         return late - held
 
-    def model_parameters(self) -> list[torch.Tensor]:
+    def model_parameters(self, also: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
         """Learn the names of the models called so far, and return their parameters."""
-        named = self._session.parameters()
+        named = self._session.parameters(also)
         known = len(self._entries)
         for name, parameter in named.items():
             if parameter not in self._names:

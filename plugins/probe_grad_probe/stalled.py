@@ -64,6 +64,8 @@ def _lives(history: History) -> pd.DataFrame:
         called=("called", "any"), optimizer=("optimizer", "max"), layer=("layer", "first"),
         order=("order", "first"), bias=("bias", "first"),
     )  # fmt: skip
+    # In compiled code, no call of an inner module is seen.
+    lives["called"] |= not (rows["called"] & (rows["layer"] != "")).any()
     lives["flowed"] = live.sum()
     lives["called_before"] = (
         (rows["called"] & rows["live"]).groupby([rows["rank"], rows["name"]]).any()

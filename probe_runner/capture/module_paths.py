@@ -1,13 +1,14 @@
 """Gives every module a path that is unique in the process."""
 
 import itertools
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from probe_runner.capture.module_owners import ModuleOwners, children
+from probe_runner.capture.module_owners import ModuleOwners, children, live_instances
 
 # Wrappers that add nothing to a path, so that a model keeps its names under each of them.
 _WRAPPED_CHILD = {
@@ -53,6 +54,13 @@ class ModulePaths:
                 if parameter is not None:
                     named.setdefault(id(parameter), (_join(path, name), parameter))
         return dict(named.values())
+
+    def find_owners(self, tensors: Iterable[Any]) -> None:
+        """Give paths to the models that hold these, whose calls may be hidden in compiled code."""
+        wanted = set(map(id, tensors))
+        for module in live_instances(nn.Module):
+            if not wanted.isdisjoint(map(id, vars(module).get("_parameters", {}).values())):
+                self.path(module, None)
 
     def _discover(self, module: nn.Module, caller: nn.Module | None) -> None:
         if caller is not None:

@@ -18,13 +18,15 @@ from probe_runner.capture.events import MasterCopy
 class Trainer:
     """One call of `method`, on any of the `classes` in `module`, is one step.
 
-    `copies` is given the object on which it is called.
+    `copies` is given the object on which it is called. A class's `set_up` method may step the
+    optimizer on zeros, only to make its state.
     """
 
     module: str
     classes: tuple[str, ...]
     method: str
     copies: Callable[[Any], Iterator[MasterCopy]]
+    set_up: str = ""
 
 
 def inner_optimizer(owner: Any) -> Optimizer | None:
@@ -107,7 +109,11 @@ def _first_rank(group: Any) -> int:
 
 TRAINERS = (
     Trainer(
-        "deepspeed.runtime.engine", ("DeepSpeedEngine",), "_take_model_step", _deepspeed_copies
+        "deepspeed.runtime.engine",
+        ("DeepSpeedEngine",),
+        "_take_model_step",
+        _deepspeed_copies,
+        set_up="_configure_optimizer",
     ),
     Trainer(
         "megatron.core.optimizer.optimizer",

@@ -1,7 +1,7 @@
 """What a task's `probe_observe` is given: events to subscribe to, and places to write."""
 
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -91,8 +91,13 @@ class Session:
         """The modules of every model called so far, each with its path."""
         return self._tracker.paths.modules()
 
-    def parameters(self) -> dict[str, torch.nn.Parameter]:
-        """The parameters of every model called so far, frozen ones too, by unique name."""
+    def parameters(self, also: Sequence[torch.Tensor] = ()) -> dict[str, torch.nn.Parameter]:
+        """The parameters of every model called so far, frozen ones too, by unique name.
+
+        The models that hold the tensors in `also` count as called. Finding them is slow.
+        """
+        if also:
+            self._tracker.paths.find_owners(also)
         return self._tracker.paths.parameters()
 
     def optimizers(self) -> list[torch.optim.Optimizer]:

@@ -53,6 +53,7 @@ class OptimizerSource:
         self._tracker = tracker
         self._running: _Running | None = None
         self._trainer_step: _TrainerStep | None = None
+        self._setting_up = False
         self._earlier = [weakref.ref(optimizer) for optimizer in earlier]
         tracker.optimizers.update({id(each): each for each in earlier})
 
@@ -91,7 +92,7 @@ class OptimizerSource:
         return initialise
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._ignored():
+        if self._ignored() or self._setting_up:
             return None
         self._forget_failed_step()
         if self._running is not None:
@@ -241,6 +242,18 @@ class OptimizerSource:
             kind = getattr(sys.modules[trainer.module], name, None)
             if hasattr(kind, trainer.method):
                 wrap(undo, kind, trainer.method, partial(self._trainer_wrapper, trainer))
+            if hasattr(kind, trainer.set_up):
+                wrap(undo, kind, trainer.set_up, self._set_up_wrapper)
+
+    def _set_up_wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def set_up(*args: Any, **kwargs: Any) -> Any:
+            self._setting_up = True
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self._setting_up = False
+
+        return set_up
 
     def _trainer_wrapper(self, trainer: Trainer, original: Callable[..., Any]) -> Any:
         tracker = self._tracker

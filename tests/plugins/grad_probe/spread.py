@@ -62,6 +62,9 @@ def main(rank, cases):
                     parameter.data[0] += 1e-6
         for optimizer in optimizers:
             optimizer.step()
+        if "local_sgd" in models and step == 1:
+            for parameter in models["local_sgd"].parameters():
+                dist.all_reduce(parameter.data.div_(2))
     if rank == 0:
         with open("norms.json", "w") as file:
             json.dump(norms, file)

@@ -12,7 +12,7 @@ from probe_runner.job.hooks import load_plugin
 from support import cli
 from support.gradient_models import compared, mlp, train, verdicts, watch
 
-HEALTHY = ["ddp", "ignoring", "fsdp", "tp", "by_hand", "own"]
+HEALTHY = ["ddp", "ignoring", "fsdp", "tp", "by_hand", "own", "local_sgd"]
 FAULTY = ["tampered", "nudged", "forgotten"]
 
 
@@ -44,6 +44,7 @@ def test_replicas_that_part_are_found_and_nothing_else(run):
     }
     assert named == set(FAULTY)
     assert any("own.0.weight" in note and "not compared" in note for note in run.notes)
+    assert any("local_sgd.0.weight" in note and "joined again" in note for note in run.notes)
 
 
 def test_rank_local_silences_parameters(run):

@@ -335,3 +335,14 @@ def test_parameters_keep_their_names_under_compile(how):
     run = watch(work)
     assert set(run.records["name"]) == set(dict(Weighted(None).named_parameters()))
     assert verdicts(run) == [("high", "no_gradient", "score", 0)]
+
+
+def test_the_tiny_gradients_of_a_new_encoders_attention_are_no_noise():
+    from transformers import BartConfig, BartForConditionalGeneration
+
+    torch.manual_seed(0)
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    sizes = {f"{half}_{key}": sizes[key] for half in ("encoder", "decoder") for key in sizes}
+    model = BartForConditionalGeneration(BartConfig(vocab_size=64, d_model=16, **sizes))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    assert verdicts(watch(lambda: train(model, 2, models.language_loss, optimizer))) == []
