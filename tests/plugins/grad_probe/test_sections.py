@@ -1,4 +1,4 @@
-"""The page and the CSV files show no healthy number for a bad value, and say what they leave out."""
+"""The page and the CSV show no healthy number for a bad value, and say what they leave out."""
 
 import pandas as pd
 import pytest
