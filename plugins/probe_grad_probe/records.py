@@ -1,6 +1,7 @@
 """Reads a parameter's gradient and weights around an update, and writes them as rows."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -157,7 +158,17 @@ def _rounded_down(bounds: tuple[float, ...], itemsize: int) -> list[float]:
 def _sample(values: torch.Tensor | None) -> Any:
     if values is None or values.element_size() < 2:  # torch cannot index float8.
         return None
-    return _array(values.take(_positions(values.numel(), values.device)))
+    positions = _positions(values.numel(), values.device)
+    if values.is_cpu:
+        return _array(values.take(positions))
+    if values.is_contiguous():  # Apple's GPUs have no `take`.
+        return _array(values.view(-1).index_select(0, positions))
+    return _array(values[_indices(tuple(values.shape), values.device)])
+
+
+@lru_cache(maxsize=512)
+def _indices(shape: tuple[int, ...], device: torch.device) -> tuple[torch.Tensor, ...]:
+    return torch.unravel_index(_positions(math.prod(shape), device), shape)
 
 
 @lru_cache(maxsize=512)

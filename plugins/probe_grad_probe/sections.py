@@ -152,7 +152,7 @@ def _heatmap(norms: pd.DataFrame, history: History) -> Heatmap:
 def _by_step(norms: pd.DataFrame, findings: Sequence[Finding]) -> LineChart:
     """The whole model, the layers that findings name, and others from along the model."""
     findings = sorted(findings, key=lambda each: not each.reaches("high"))
-    named = [each.name if each.module is None else each.module or _MODEL for each in findings]
+    named = [_layer_of(each) for each in findings]
     spread = norms.index[np.linspace(0, len(norms) - 1, MAX_LINES - 1).astype(int)]
     chosen = [name for name in dict.fromkeys([*named, *spread]) if name in norms.index]
     chosen = chosen[: MAX_LINES - 1]
@@ -171,6 +171,10 @@ def _by_step(norms: pd.DataFrame, findings: Sequence[Finding]) -> LineChart:
         "step", "gradient norm", log_y=True, caption=caption,
         mark=None if first is None else (first.step or 0, first.kind.replace("_", " ")),
     )  # fmt: skip
+
+
+def _layer_of(finding: Finding) -> str:
+    return str(finding.name) if finding.module is None else finding.module or _MODEL
 
 
 def _label(name: str, norms: pd.Series) -> str:
