@@ -6,7 +6,9 @@ from pathlib import Path
 
 from probe_runner.results.findings import is_installed
 
-RUN_VARIABLE = "PROBE_RUNNER_RUN"
+# DeepSpeed's launcher passes a variable on to other nodes only if its name starts with PYTHON or
+# one of a few other words.
+RUN_VARIABLE = "PYTHON_PROBE_RUN"
 
 # Because of the probe's small allocations, the top of glibc's heap is free after each backward.
 # glibc would return that memory to the system and fault it in again, which doubles a step's page
@@ -20,7 +22,7 @@ def child_environment(folder: Path) -> dict[str, str]:
     site = str(Path(__file__).parent / "site")
     search_path = os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))
     attached = {**os.environ, "PYTHONPATH": search_path, RUN_VARIABLE: str(folder.absolute())}
-    attached["PROBE_RUNNER_HOME"] = _home()
+    attached["PYTHON_PROBE_HOME"] = _home()
     return attached if _tunes_allocator() else {**attached, **ALLOCATOR}
 
 

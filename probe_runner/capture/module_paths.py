@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -31,6 +32,8 @@ class ModulePaths:
 
     def __init__(self) -> None:
         self.classes: dict[str, str] = {}
+        # The devices that the modules' weights were on when they were first called.
+        self.devices: set[torch.device] = set()
         self._paths = WeakIdKeyDictionary()
         self._top_names: set[str] = set()
         self._root_classes: set[str] = set()
@@ -97,6 +100,7 @@ class ModulePaths:
                 visited.add(id(module))
                 path = self._paths.setdefault(module, path)
                 self.classes.setdefault(path, class_name(module))
+                self.devices |= {x.device for x in module._parameters.values() if x is not None}
                 pending += [(child, _join(path, key)) for key, child in children(module)][::-1]
 
 

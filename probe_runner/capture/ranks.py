@@ -24,18 +24,23 @@ class World:
         return self
 
 
-def describe_runtime() -> dict[str, Any]:
-    # Asking for a GPU's name would start CUDA in a process that has not.
-    device = torch.cuda.get_device_name() if torch.cuda.is_initialized() else "cpu"
+def describe_runtime(devices: set[torch.device]) -> dict[str, Any]:
     return {
         "torch": str(torch.__version__),
-        "device": device,
+        "device": _device_name(devices),
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "default_dtype": dtype_info(torch.get_default_dtype()).name,
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
         "matmul_precision": _matmul_precision(),
     }
+
+
+def _device_name(devices: set[torch.device]) -> str:
+    # Asking for a GPU's name would start CUDA in a process that has not.
+    if torch.cuda.is_initialized():
+        return torch.cuda.get_device_name()
+    return min({each.type for each in devices} - {"cpu", "meta"}, default="cpu")
 
 
 def _matmul_precision() -> str:

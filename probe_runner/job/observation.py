@@ -176,7 +176,7 @@ class Observation:
         state.modules_called, state.updates = tracker.modules_called, tracker.updates
         state.backward_passes = tracker.backward_passes
         if not state.runtime or tracker.closing:
-            state.runtime = describe_runtime()
+            state.runtime = describe_runtime(tracker.paths.devices)
 
     def _record_ending(self, error: BaseException | None) -> None:
         if self._stop is not None:

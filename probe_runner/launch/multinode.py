@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import yaml
+
 from probe_runner.errors import ExitCode, UsageError
 from probe_runner.job import planning, verdict
 from probe_runner.job.coverage import spans
@@ -58,7 +60,10 @@ def find_rendezvous(request: Request, environ: Mapping[str, str] = os.environ) -
     if not request.command:
         return None
     if starts_ranks(request.command):
-        found = _of_torchrun(_torchrun_flags(request.command, environ))
+        flags = _torchrun_flags(request.command, environ)
+        if "accelerate" in map(os.path.basename, request.command):
+            flags = _with_accelerates_config(flags, environ)
+        found = _of_deepspeed(flags) if "no_ssh" in flags else _of_torchrun(flags)
     else:
         found = _of_rank(environ) or _of_slurm_task(environ)
     if request.run_id is not None:
@@ -83,6 +88,31 @@ def _torchrun_flags(command: list[str], environ: Mapping[str, str]) -> dict[str,
             name = name.replace("-", "_")
             flags[_ALIASES.get(name, name)] = value if equals else following
     return flags
+
+
+def _with_accelerates_config(flags: dict[str, str], environ: Mapping[str, str]) -> dict[str, str]:
+    """accelerate takes the options that its command line lacks from a file."""
+    home = environ.get("HF_HOME", Path(environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
+    path = Path(flags.get("config_file") or Path(home, "accelerate", "default_config.yaml"))
+    try:
+        config = yaml.safe_load(path.expanduser().read_bytes())  # A JSON file is YAML too.
+    except (OSError, yaml.YAMLError):
+        config = None  # If the file matters, accelerate will say what is wrong with it.
+    options: dict[str, str] = {}
+    if isinstance(config, dict):
+        for part in (config, config.get("deepspeed_config"), config.get("mpirun_config")):
+            given = part.items() if isinstance(part, dict) else ()
+            options |= {_ALIASES.get(k) or k: str(v) for k, v in given if v is not None}
+    options |= flags
+    # With pdsh or mpirun, this one command starts the ranks of every node.
+    launcher = options.get("deepspeed_multinode_launcher", "standard")
+    return options if launcher in ("standard", "nossh") and "mpirun_hostfile" not in options else {}
+
+
+def _of_deepspeed(flags: dict[str, str]) -> Rendezvous:
+    """With `--no_ssh`, DeepSpeed's launcher is started on every node."""
+    name = f"deepspeed {flags.get('master_addr')}:{flags.get('master_port')}"
+    return Rendezvous(name, _number(flags.get("node_rank")), _number(flags.get("num_nodes")))
 
 
 def _of_torchrun(flags: dict[str, str]) -> Rendezvous | None:

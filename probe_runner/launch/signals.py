@@ -24,8 +24,8 @@ class Signals:
         self.received: list[signal.Signals] = []
         self.warnings: list[signal.Signals] = []
         self._notify = notify
-        # SIGUSR2 is how submitit ends a job at its time limit or pre-emption.
-        self._ending = (*_ENDING, signal.SIGUSR2) if _under_submitit() else _ENDING
+        preempting = _submitits_signal()
+        self._ending = (*_ENDING, preempting) if preempting else _ENDING
         self._raising: tuple[signal.Signals, ...] = ()
         self._before: dict[signal.Signals, Any] = {}
 
@@ -71,19 +71,23 @@ class Signals:
 
 @contextlib.contextmanager
 def sparing_children() -> Iterator[None]:
-    """Processes started here ignore submitit's SIGUSR2, which would kill them before they flush."""
-    if not _under_submitit() or not _can_handle():
+    """Processes started here ignore submitit's signal, which would kill them before they flush."""
+    preempting = _submitits_signal()
+    if not preempting or not _can_handle():
         yield
         return
-    before = signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    before = signal.signal(preempting, signal.SIG_IGN)
     try:
         yield
     finally:
-        signal.signal(signal.SIGUSR2, before)
+        signal.signal(preempting, before)
 
 
-def _under_submitit() -> bool:
-    return "SUBMITIT_EXECUTOR" in os.environ
+def _submitits_signal() -> signal.Signals | None:
+    """The signal with which submitit ends this job at its time limit or pre-emption, if any."""
+    if "SUBMITIT_EXECUTOR" not in os.environ:
+        return None
+    return signal.Signals["SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2")]
 
 
 def _can_handle() -> bool:

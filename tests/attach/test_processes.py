@@ -111,5 +111,5 @@ def test_another_environment_borrows_the_probe_and_gains_nothing_else():
     assert latest("overflow_check").findings[0].line == 3
     # As if it were another version of Python. The stand-in for torch makes this quick.
     write_script("", "torch.py")
-    assert main(["--", "env", "PROBE_RUNNER_HOME=cpython-27", python, "-c", "import torch"]) == 3
+    assert main(["--", "env", "PYTHON_PROBE_HOME=cpython-27", python, "-c", "import torch"]) == 3
     assert "Install probe-runner for that Python" in latest("overflow_check").report["error"]

@@ -99,6 +99,8 @@ def rendezvous(command, environ, **settings):
         ("python -m torch.distributed.run --nnodes=1:4 --rdzv-backend c10d a.py", {}, (None, None)),
         ("torchrun a.py", {"PET_NNODES": "2", "PET_NODE_RANK": "1"}, (1, 2)),
         ("accelerate launch --num_machines 2 --machine_rank 1 a.py", {}, (1, 2)),
+        ("deepspeed --no_ssh --num_nodes 2 --node_rank 1 a.py", {}, (1, 2)),
+        ("deepspeed --hostfile hosts --num_nodes 2 a.py", {}, None),
         ("python a.py", SRUN, (1, 4)),
         ("torchrun --nproc-per-node 2 a.py --nnodes 2", SRUN, None),
         ("python a.py --nnodes 2", {"SLURM_JOB_ID": "9", "SLURM_NTASKS": "4"}, None),
@@ -107,6 +109,36 @@ def rendezvous(command, environ, **settings):
 def test_which_commands_are_nodes(command, environ, place):
     found = rendezvous(command, environ)
     assert (found and (found.index, found.size)) == place
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "place"),
+    [
+        ("num_machines: 2\nmachine_rank: 1", "", (1, 2)),
+        ('{"num_machines": 3, "machine_rank": 0}', "--machine_rank 2", (2, 3)),
+        ("num_machines: 2\nmachine_rank: 0\nrdzv_backend: c10d", "", (None, 2)),
+        ("num_machines: 2", "--num_machines=1", None),
+        ("num_machines: 2\ndeepspeed_config: {deepspeed_multinode_launcher: pdsh}", "", None),
+        ("num_machines: [", "", None),
+    ],
+)
+def test_accelerates_config_file_counts_as_its_flags_do(config, flags, place, tmp_path):
+    path = tmp_path / "accelerate" / "default_config.yaml"
+    path.parent.mkdir()
+    path.write_text(config)
+    named = rendezvous(f"accelerate launch --config_file {path} {flags} a.py", {})
+    by_default = rendezvous(f"accelerate launch {flags} a.py", {"HF_HOME": str(tmp_path)})
+    assert named == by_default and (named and (named.index, named.size)) == place
+
+
+def test_what_deepspeed_passes_to_another_node_is_enough_to_attach():
+    write_script("""
+        import os, subprocess, sys
+        passed = {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}
+        rank = "import torch; torch.nn.Linear(1, 1)(torch.ones(1))"
+        subprocess.run([sys.executable, "-c", rank], env=passed)
+    """)
+    assert main(["--", "train.py"]) == 0
 
 
 def test_other_jobs_have_other_names():

@@ -45,7 +45,8 @@ class Placer:
         for index, weight in enumerate(module.to(self.inputs.dtype).parameters()):
             if weight.is_floating_point():
                 weight.data = self.inputs.nudge(f"{PARAMETER}{index}", weight.data)
-        return (module.double() if self.inputs.wide else module).to(self.inputs.device)
+        module = module.to(self.inputs.device)
+        return module.double() if self.inputs.wide else module
 
     def leaf(self, name: str) -> torch.Tensor:
         return self.inputs.tensor(name)
@@ -142,9 +143,10 @@ def raised(error: BaseException, phase: str) -> Outcome:
 def _run(call: Invocation, slots: Collection[str] | None, result: Result) -> None:
     placer = call.placer
     watched = {name: (x, placer.whole(x)) for name, x in call.tensors.items()}
-    random_state = _reseed(placer.inputs)
+    _reseed(placer.inputs)
+    states = _random_states(placer.inputs.device)
     outputs = flatten(call())
-    result.is_random = not torch.equal(random_state, torch.get_rng_state())
+    result.is_random = not all(map(torch.equal, states, _random_states(placer.inputs.device)))
     result.outputs = {k: placer.whole(v) if torch.is_tensor(v) else v for k, v in outputs.items()}
     result.differentiable = [
         k for k, v in outputs.items() if torch.is_tensor(v) and v.requires_grad
@@ -169,13 +171,17 @@ def _run(call: Invocation, slots: Collection[str] | None, result: Result) -> Non
     _note_changes(watched, placer, result)
 
 
-def _reseed(inputs: Inputs) -> torch.Tensor:
+def _reseed(inputs: Inputs) -> None:
     """Give every operator the same dropout masks."""
     if inputs.device.type == "cpu":  # Seeding all devices costs more than most cases do.
         torch.default_generator.manual_seed(inputs.subject.seed)
     else:
         torch.manual_seed(inputs.subject.seed)
-    return torch.get_rng_state()
+
+
+def _random_states(device: torch.device) -> list[torch.Tensor]:
+    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *own]
 
 
 def _note_changes(

@@ -42,7 +42,8 @@ class Inputs:
 
     @property
     def device(self) -> torch.device:
-        return torch.device("cpu") if self.case.mesh else self.subject.device
+        on_cpu = self.case.mesh or self.wide and not self.subject.has_float64
+        return torch.device("cpu") if on_cpu else self.subject.device
 
     @property
     def shapes(self) -> list[torch.Size]:
@@ -85,7 +86,7 @@ class Inputs:
         shape = (*output.shape, 2) if output.is_complex() else output.shape
         values = self.nudge(slot, self.normal(slot, shape).to(self.dtype)).double()
         values = torch.view_as_complex(values) if output.is_complex() else values
-        return values.to(output.device, output.dtype)
+        return values.to(output.dtype).to(output.device)
 
     def normal(self, purpose: str, shape: Sequence[int]) -> torch.Tensor:
         generator = _generator(self.subject, self.case, purpose)

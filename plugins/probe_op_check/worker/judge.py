@@ -39,6 +39,9 @@ class Evidence:
 
 
 def check(inputs: Inputs) -> Outcome:
+    dtypes = {value.dtype for value in inputs.values.values() if torch.is_tensor(value)}
+    if torch.float64 in dtypes and _has_truth_elsewhere(inputs):
+        return skipped(f"{inputs.device.type} has no float64")
     if "rejected" in inputs.case.traits:
         return _check_rejection(inputs)
     if inputs.subject.reference is None:
@@ -52,6 +55,8 @@ def decide(evidence: Evidence) -> Outcome:
         evidence.inputs.case.mesh or evidence.inputs.case.has(".layout")
     ):
         return skipped("the random numbers that it draws depend on the layout and the placement")
+    if evidence.truth.is_random and _has_truth_elsewhere(evidence.inputs):
+        return skipped("in float64 it must run on the CPU, which draws other random numbers")
     if actual.error is not None and actual.phase == "forward":
         return raised(actual.error, "forward")
     fault = (
@@ -67,6 +72,10 @@ def decide(evidence: Evidence) -> Outcome:
         return raised(actual.error, "backward")
     fault = _modified(actual, "backward") or _wrong_numbers(evidence, "backward")
     return fault or Outcome(phase=actual.phase, gaps=_gaps(evidence))
+
+
+def _has_truth_elsewhere(inputs: Inputs) -> bool:
+    return inputs.widened().device != inputs.device
 
 
 def _check_rejection(inputs: Inputs) -> Outcome:

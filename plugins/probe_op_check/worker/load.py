@@ -140,6 +140,15 @@ class Subject:
     seed: int
     announce: Announce
 
+    @functools.cached_property
+    def has_float64(self) -> bool:
+        """Whether the device has it. Apple's GPUs have not."""
+        try:
+            torch.empty(0, dtype=torch.float64, device=self.device)
+        except TypeError:
+            return False
+        return True
+
 
 def load_subjects(options: Options, seed: int, announce: Announce) -> list[Subject]:
     device = _device(options.device)

@@ -52,7 +52,7 @@ class _Lender:
 
 def _lend_probe() -> None:
     # Compiled libraries work only in the version of Python that they were built for.
-    tag, *folders = os.environ.get("PROBE_RUNNER_HOME", "").split(os.pathsep)
+    tag, *folders = os.environ.get("PYTHON_PROBE_HOME", "").split(os.pathsep)
     if tag == sys.implementation.cache_tag and importlib.util.find_spec("probe_runner") is None:
         sys.meta_path.append(_Lender(folders))
 
@@ -72,7 +72,7 @@ def _say_not_attached(error: Exception) -> None:
         "Install probe-runner for that Python."
     )
     print(f"probe-runner: {message}", file=sys.stderr)
-    path = os.path.join(os.environ["PROBE_RUNNER_RUN"], "not-attached.txt")
+    path = os.path.join(os.environ["PYTHON_PROBE_RUN"], "not-attached.txt")
     with contextlib.suppress(OSError), open(path, "w", errors="backslashreplace") as file:
         file.write(message)
 
@@ -94,7 +94,7 @@ def _execute(spec: ModuleSpec | None) -> ModuleType | None:
 def _start() -> None:
     path = os.path.join(_HERE, os.pardir, os.pardir, "capture", "import_hook.py")
     hook = _execute(importlib.util.spec_from_file_location("probe_runner_import_hook", path))
-    if hook is not None and "PROBE_RUNNER_RUN" in os.environ:
+    if hook is not None and "PYTHON_PROBE_RUN" in os.environ:
         _lend_probe()
         hook.AfterImport("torch", _attach).install()
         hook.AfterImport("_pytest", _add_pytest_plugin).install()
