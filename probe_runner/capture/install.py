@@ -1,7 +1,10 @@
 """Switches on the sources of events that the tasks' handlers need."""
 
+import bdb
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -21,6 +24,7 @@ from probe_runner.capture.sources.kernels import KernelSource
 from probe_runner.capture.sources.modules import ModuleSource
 from probe_runner.capture.sources.optimizers import OptimizerSource
 from probe_runner.capture.tracker import Tracker
+from probe_runner.capture.user_files import is_own_file, is_user_file
 from probe_runner.capture.warning_sites import install_warning_sites
 
 
@@ -39,6 +43,7 @@ def install_capture(tracker: Tracker, undo: ExitStack, existing_objects: bool) -
     _leave_loader_workers_alone(tracker, undo)
     _learn_rank_at_once(tracker, undo)
     install_warning_sites(undo)
+    _hide_from_debugger(tracker, undo)
     install_accelerator_rules(tracker, undo)
     if watchers := [each for each in tracker.bus.subscribers if each.needs_modes]:
         tracker.filters_calls = tracker.selection.filters
@@ -72,6 +77,29 @@ def _learn_rank_at_once(tracker: Tracker, undo: ExitStack) -> None:
 
     if dist.is_available():
         wrap(undo, dist.distributed_c10d, "_update_default_pg", refreshing)
+
+
+def _hide_from_debugger(tracker: Tracker, undo: ExitStack) -> None:
+    """pdb's `step` passes over the probe's code. A breakpoint set inside it still works."""
+
+    def skipping(original: Callable[..., bool]) -> Callable[..., bool]:
+        def stop_here(debugger: bdb.Bdb, frame: FrameType) -> bool:
+            is_ours = tracker.thread.busy or _works_for_probe(frame)
+            return not is_ours and original(debugger, frame)
+
+        return stop_here
+
+    wrap(undo, bdb.Bdb, "stop_here", skipping)
+
+
+def _works_for_probe(frame: FrameType) -> bool:
+    """Whether the probe is nearer on the stack than the user's code or one of torch's layers."""
+    for outer, _ in traceback.walk_stack(frame):
+        file, module = outer.f_code.co_filename, outer.f_globals.get("__name__", "")
+        is_users = is_user_file(file) and file != "<string>"  # Dataclasses generate such code.
+        if is_own_file(file) or is_users or module.startswith("torch.nn."):
+            return is_own_file(file)
+    return False
 
 
 def _leave_loader_workers_alone(tracker: Tracker, undo: ExitStack) -> None:

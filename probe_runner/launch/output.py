@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 class OutputRelay:
-    """`ends` are the descriptors to give the command as its stdout and stderr."""
+    """The first and last of `ends` are the descriptors for the command's stdout and stderr."""
 
     def __init__(self, log: Path) -> None:
         self.notes: list[str] = []
@@ -22,9 +22,11 @@ class OutputRelay:
         self.ends: list[int] = []
 
     def __enter__(self) -> "OutputRelay":
-        for target, stream in ((1, sys.stdout), (2, sys.stderr)):
+        for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError):
                 stream.flush()
+        # Where both go to one place, they share a channel, which keeps their lines in order.
+        for target in (1,) if _streams_are_joined() else (1, 2):
             source, end = _channel(target)
             self.ends.append(end)
             self._threads.append(threading.Thread(target=self._copy, args=(source, target)))
@@ -39,17 +41,19 @@ class OutputRelay:
             thread.join()
 
     def _copy(self, source: int, target: int) -> None:
-        while data := self._read(source):
+        while data := self._read(source, target):
             self._append(data)
             with contextlib.suppress(OSError):  # A closed reader, such as `| head`, ends nothing.
                 _write(target, data)
         os.close(source)
 
-    def _read(self, source: int) -> bytes:
+    def _read(self, source: int, target: int) -> bytes:
         # A process that we could not end may hold the channel open, so do not wait for it to close.
-        while not select.select([source], [], [], 0.5)[0]:
+        while not select.select([source], [], [], 0.2)[0]:
             if self._closing:
                 return b""
+            _copy_size(target, source)
+        _copy_size(target, source)
         try:
             return os.read(source, 1 << 16)
         except OSError:  # A closed pseudo-terminal raises where a pipe returns nothing.
@@ -63,15 +67,27 @@ class OutputRelay:
             self.notes[:] = [f"{self._log.name} is incomplete: {error.strerror}."]
 
 
+def _streams_are_joined() -> bool:
+    with contextlib.suppress(OSError):  # One may be closed.
+        return os.path.sameopenfile(1, 2)
+    return False
+
+
 def _channel(target: int) -> tuple[int, int]:
     """A pipe, or a pseudo-terminal if `target` is a terminal, to keep colours and progress bars."""
     if os.isatty(target):
         with contextlib.suppress(OSError):
             source, end = os.openpty()
             tty.setraw(end)
-            fcntl.ioctl(end, termios.TIOCSWINSZ, fcntl.ioctl(target, termios.TIOCGWINSZ, bytes(8)))
+            _copy_size(target, source)
             return source, end
     return os.pipe()
+
+
+def _copy_size(terminal: int, ours: int) -> None:
+    """Progress bars follow the window's width. This does nothing for a pipe."""
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(ours, termios.TIOCSWINSZ, fcntl.ioctl(terminal, termios.TIOCGWINSZ, bytes(8)))
 
 
 def _write(target: int, data: bytes) -> None:

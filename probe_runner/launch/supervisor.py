@@ -58,7 +58,7 @@ def _start(command: Sequence[str], folder: Path, relay: OutputRelay) -> "subproc
         command,
         env={"PYTHONUNBUFFERED": "1", **child_environment(folder), "PATH": search_path()},
         stdout=relay.ends[0],
-        stderr=relay.ends[1],
+        stderr=relay.ends[-1],
         close_fds=False,  # The script may need what the shell opened, as in `--config <(...)`.
         # On a terminal the command stays in our process group, or it could not read the keyboard.
         start_new_session=_foreground_group() is None,

@@ -154,9 +154,8 @@ class _Screen:
     def _first(self, finding: Finding, ranks: bool) -> Iterator[Text]:
         style = f"bold {_STYLES[finding.severity]}"
         yield from self._field(finding.severity, finding.message, 3, style, "bold")
-        where = [f"{label} {value}" for label, value in text.facts(finding, ranks)]
-        if finding.op and finding.name:
-            where.pop()
+        facts = text.facts(finding, ranks)
+        where = [f"{key} {value}" for key, value in facts if key != "name" or not finding.op]
         yield from self._field("in", ", ".join(where), 2)
         yield from self._site(finding)
         yield from self._operands(finding)

@@ -1,5 +1,6 @@
 """Promise 1: the same losses, weights and RNG state, bit for bit, and nothing left behind."""
 
+import bdb
 import contextlib
 import copy
 import io
@@ -230,3 +231,24 @@ def test_stopping_leaves_no_hook_and_the_model_saves(level, ending):
     assert torch_hooks() == before
     torch.save(model, saved := io.BytesIO())
     assert b"probe_" not in saved.getvalue()
+
+
+def test_the_debugger_steps_through_the_same_lines():
+    def lines_stepped(run):
+        lines = []
+
+        class Stepper(bdb.Bdb):
+            def user_line(self, frame):
+                lines.append((frame.f_code.co_filename, frame.f_lineno))
+
+        def work():
+            y = torch.relu(torch.ones(2))
+            return torch.nn.Identity.forward(None, y + 1)
+
+        run(lambda: Stepper().runcall(work))
+        return lines
+
+    probed("overflow_check", lambda: torch.ones(2).relu())  # A mode's first use imports a lot.
+    plain = lines_stepped(lambda work: work())
+    assert len(plain) == 3
+    assert lines_stepped(lambda work: probed("overflow_check", work)) == plain

@@ -1,11 +1,14 @@
 """One job's command: what passes through it, and how it may end."""
 
+import fcntl
 import json
 import os
 import resource
 import signal
+import struct
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import pytest
@@ -42,6 +45,24 @@ def test_streams_pass_through_live_and_are_logged(start):
     out, err = job.communicate("world\n")
     assert "hello world" in err and "hello world" not in out
     assert (latest("stopper").path / "entrypoint.log").read_text() == "name?\nhello world\n"
+
+
+def test_the_script_sees_its_window_resized_and_its_streams_stay_in_order(start, eventually):
+    write_script("""
+        import os, pathlib, time
+        for number in range(200):
+            os.write(1 + number % 2, b"%d " % number)
+        pathlib.Path("pid").write_text(str(os.getpid()))
+        while os.get_terminal_size(2).columns != 77:
+            time.sleep(0.05)
+    """)
+    screen, terminal = os.openpty()
+    job = start("task=stopper", "--", "train.py", stdout=terminal, stderr=terminal)
+    eventually(pids)
+    fcntl.ioctl(screen, termios.TIOCSWINSZ, struct.pack("4H", 20, 77, 0, 0))
+    assert job.wait(120) == 3
+    log = (latest("stopper").path / "entrypoint.log").read_text()
+    assert log.split() == list(map(str, range(200)))
 
 
 def test_on_a_terminal_the_script_keeps_it_and_gets_one_ctrl_c(eventually):
@@ -213,3 +234,20 @@ def test_a_full_disk_is_named_and_loses_nothing(start):
     assert code == 3 and "--report" in message and "Traceback" not in message
     assert load_run("outputs/offline/v001").status == "clean"
     assert main(["--report", "outputs/offline/v002"]) == 0
+
+
+def test_a_disk_that_fills_up_during_the_run_spares_the_script_and_the_earlier_steps(capfd):
+    write_script("""
+        import resource, torch
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters())
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        for step in range(100):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        print("trained")
+    """)
+    assert main(["task=grad_probe", "--", "train.py"]) == 3
+    run = latest("grad_probe")
+    assert "trained" in capfd.readouterr().out and "cannot write to" in run.report["error"]
+    assert 1 < run.records["step"].nunique() < 100
