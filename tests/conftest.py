@@ -9,6 +9,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # test_on_device.py runs this folder in a child process. Naming it on the command line runs it too.
 collect_ignore = ["gpu"]
+pytest_plugins = ["support.warm"]
 
 
 @pytest.fixture(autouse=True)
@@ -31,3 +32,7 @@ def torch_settings_restored():
     torch = sys.modules.get("torch")
     if torch is not None and torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(False)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton prints a list of leaks if its objects are never collected.

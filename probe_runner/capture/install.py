@@ -96,6 +96,8 @@ def _works_for_probe(frame: FrameType) -> bool:
     """Whether the probe is nearer on the stack than the user's code or one of torch's layers."""
     for outer, _ in traceback.walk_stack(frame):
         file, module = outer.f_code.co_filename, outer.f_globals.get("__name__", "")
+        if module == "weakref":  # It runs the probe's callbacks when a tensor dies.
+            return True
         is_users = is_user_file(file) and file != "<string>"  # Dataclasses generate such code.
         if is_own_file(file) or is_users or module.startswith("torch.nn."):
             return is_own_file(file)

@@ -9,6 +9,8 @@ import pytest
 from probe_runner.cli import main
 from support import ROOT
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

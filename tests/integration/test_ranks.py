@@ -9,6 +9,8 @@ import pytest
 
 from support import CASES, cli, latest
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 SCRIPT = Path(__file__).with_name("parallel.py")
 
 

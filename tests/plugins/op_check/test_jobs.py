@@ -17,6 +17,8 @@ from probe_runner.job import planning, verdict
 from probe_runner.plugin import BarChart, Matrix
 from support import CASES, latest, write_script
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 OPS = CASES / "operators" / "ops.py"
 WRONG = Path(__file__).with_name("wrong_ops.py")
 SHARDED = Path(__file__).with_name("sharded_ops.py")
@@ -210,6 +212,7 @@ def test_a_name_that_cannot_be_imported_is_refused(capfd):
     assert "cannot import absent" in message and "Traceback" not in message
 
 
+@pytest.mark.usefixtures("cold")
 def test_no_process_outlives_a_killed_job():
     script = write_script("""
         import pathlib, subprocess, time
