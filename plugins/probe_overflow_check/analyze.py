@@ -14,6 +14,8 @@ def analyze(run: Run, options: Options) -> Analysis:
     if origins and received:
         _list_receivers(origins[0], received)
     others = merge_by_site(each for each in findings if each.kind not in ("origin", "received"))
+    # An overflow has lost a real value, while the log of zero may have been meant.
+    others.sort(key=lambda finding: not finding.details.get("overflow"))
     findings = origins + received + others
     return Analysis(findings, sections(findings), summary=_summary(run))
 

@@ -7,14 +7,24 @@ from typing import Any
 
 import torch
 
-from probe_overflow_check.causes import diagnose
-from probe_overflow_check.operands import Bad, Operand, computes, inputs_of, scalars_of
+from probe_overflow_check.causes import Diagnosis, diagnose, diagnose_unseen
+from probe_overflow_check.lineage import Lineage
+from probe_overflow_check.operands import (
+    Bad,
+    Operand,
+    computes,
+    enclosing_custom,
+    inputs_of,
+    scalars_of,
+)
 from probe_overflow_check.options import Options
 from probe_overflow_check.origins import Origins
 from probe_overflow_check.repro import Reproducers
 from probe_overflow_check.trails import Birth, Kind, Labels, OpSite, Trail, running_instruction
+from probe_overflow_check.upstream import Hop, Upstream
+from probe_overflow_check.wider import WiderRun
 from probe_runner.observing import Call, Session, readable, summarize
-from probe_runner.plugin import dtype_info
+from probe_runner.plugin import dtype_info, parse_slot
 
 # Describing operands is slow, and one line can go wrong for every layer or parameter of a step.
 DESCRIBED_PER_SITE_AND_STEP = 8
@@ -26,11 +36,20 @@ _BIASED_PRODUCTS = ("addmm", "baddbmm")
 
 class Births:
     def __init__(
-        self, session: Session, options: Options, labels: Labels, origins: Origins
+        self,
+        session: Session,
+        options: Options,
+        labels: Labels,
+        lineage: Lineage,
+        origins: Origins,
+        wider: WiderRun,
     ) -> None:
         self._session = session
         self._labels = labels
+        self._lineage = lineage
         self._origins = origins
+        self._wider = wider
+        self._upstream = Upstream(session, lineage)
         self._reproducers = Reproducers(options.repro_budget_mb)
         self._step = -1
         self._described: Counter[OpSite] = Counter()
@@ -39,22 +58,36 @@ class Births:
         """The trails of each bad output. Outputs that go wrong together share one birth."""
         role = call.info.role
         born: list[Trail] = []
+        is_for_backward = call.info.side_results and _only_in_side_results(call, outputs)
         for output in outputs:
-            if role == "allocate":
-                known = self._labels.get(output.values)
-                yield output, known or _plain_trail(Kind.UNINITIALISED, call, output)
+            if is_for_backward and output.bad != Bad.NAN:
+                # Attention on a GPU pads its log-sums with Inf, and CTC's table starts as -Inf.
+                yield output, [Trail(Birth(Kind.DELIBERATE, call, output.bad, for_backward=True))]
+            elif role == "allocate":
+                birth = Birth(Kind.UNINITIALISED, call, output.bad, garbage=_garbage(output.values))
+                yield output, self._labels.get(output.values) or [Trail(birth)]
             elif role == "import":
                 yield output, self._labels.get(output.values) or self._imported(call, output)
             else:
-                inputs = [] if role == "factory" else inputs_of(self._session, call, output)
+                inputs = [] if role == "factory" else self._inputs(call, output)
                 trails = self._inherited(call, output, inputs)
                 if not trails:
                     trails = born = born or self._born(call, output, outputs, inputs)
                 yield output, trails
 
+    def _inputs(self, call: Call, output: Operand) -> list[Operand]:
+        """A backward kernel expects the infinities in its forward's side results."""
+        inputs = inputs_of(self._session, call, output)
+        for index, each in enumerate(inputs if call.phase == "backward" else ()):
+            if each.bad and any(
+                trail.birth.for_backward for trail in self._labels.get(each.values)
+            ):
+                inputs[index] = each._replace(bad=Bad.NONE)
+        return inputs
+
     def _inherited(self, call: Call, output: Operand, inputs: list[Operand]) -> list[Trail]:
         bad_inputs = [each for each in inputs if each.bad]
-        trails = [trail for each in bad_inputs for trail in self._trails_of(call, each)]
+        trails = [trail for each in bad_inputs for trail in self.trails_of(call, each)]
         seen = Bad(sum({flag for each in bad_inputs for flag in Bad if flag & each.bad}))
         if all(trail.birth.kind is Kind.DELIBERATE for trail in trails):
             # A mask explains its own infinities, but not a NaN or an overflow beside them.
@@ -63,12 +96,71 @@ class Births:
                 return []
         return [trail.through(call, computes(call)) for trail in self._labels.ranked(trails)]
 
-    def _trails_of(self, call: Call, operand: Operand) -> list[Trail]:
-        trails = self._labels.get(operand.values)
+    def trails_of(self, call: Call, operand: Operand) -> list[Trail]:
+        """The trails of a bad value that a call was given. It is labelled if it has none yet."""
+        trails = self._known(operand)
         if not trails:  # The value was written outside torch, or in a step that was not watched.
-            trails = self._awaited(call) or self._imported(call, operand)
+            trails = self._awaited(call)
+            if not trails and (writer := self._unseen_writer(call, operand)):
+                trails = self._written_unseen(writer, operand)
+            trails = trails or self._imported(call, operand)
             self._labels.put(operand.values, trails)
         return trails
+
+    def after_custom(self, call: Call, operand: Operand) -> None:
+        """Label a bad value that custom code has left, unless a kernel inside it already has."""
+        trails = self._known(operand)
+        was_filled = self._allocation(operand) is not None and operand.slot.startswith("output")
+        births = [trail.birth for trail in trails]
+        is_stale = all(
+            was_filled
+            and each.kind is Kind.UNINITIALISED
+            and enclosing_custom(each.call) is call
+            or each.kind is Kind.DELIBERATE
+            and operand.bad == Bad.NAN != each.bad
+            for each in births
+        )
+        if is_stale:
+            self._labels.put(operand.values, self._written_unseen(call, operand))
+
+    def _known(self, operand: Operand) -> list[Trail]:
+        """Its label, unless that is about garbage which has since been overwritten out of sight."""
+        trails = self._labels.get(operand.values)
+        birth = trails[0].birth if trails else None
+        if birth is None or birth.garbage is None or self._allocation(operand) is not birth.call:
+            return trails
+        if operand.overwritten:
+            return trails if operand.bad == birth.bad else []
+        return trails if _garbage(operand.values) == birth.garbage else []
+
+    def _allocation(self, operand: Operand) -> Call | None:
+        """The call that allocated a tensor in this step, if no kernel has written to it since."""
+        result = self._lineage.of(operand.values)
+        is_blank = result and result.call.info.role == "allocate"
+        return (
+            result.call if result and is_blank and result.call.step == self._session.step else None
+        )
+
+    def _unseen_writer(self, call: Call, operand: Operand) -> Call | None:
+        if not operand.values.untyped_storage().resizable():
+            return None  # NumPy shares this memory, so the value is data.
+        allocation = self._allocation(operand)
+        return enclosing_custom(allocation or call) or allocation
+
+    def _written_unseen(self, writer: Call, operand: Operand) -> list[Trail]:
+        """`writer.memo` has the trails of its inputs. An allocation has no known inputs."""
+        given: list[Trail] = writer.memo or []
+        if writer.kind == "kernel":
+            given = [Trail(birth) for birth in self._origins.suspects()[:1]]
+        is_mask = all(trail.birth.kind >= Kind.DELIBERATE for trail in given)
+        if given and not (is_mask and operand.bad == Bad.NAN):
+            return [trail.through(writer, True) for trail in self._labels.ranked(given)]
+        # -Inf among finite values is usually a mask, whose making could not be seen.
+        routine = operand.bad == Bad.NEGATIVE and bool(operand.values.isfinite().any())
+        birth = Birth(
+            Kind.ACCIDENT, writer, operand.bad, routine, diagnosis=diagnose_unseen(writer)
+        )
+        return self._register(birth, [operand], [])
 
     def _awaited(self, call: Call) -> list[Trail]:
         """gloo ends some collectives by copying from a buffer of its own into their output."""
@@ -86,16 +178,22 @@ class Births:
         self, call: Call, output: Operand, outputs: list[Operand], inputs: list[Operand]
     ) -> list[Trail]:
         given = [value for value in scalars_of(call) if not math.isfinite(value)]
-        if given and (output.bad != Bad.NAN or any(map(math.isnan, given))):
+        is_given = any(map(math.isnan, given)) if output.bad == Bad.NAN else bool(given)
+        if is_given and not (output.bad == Bad.NAN and self._computes_on_values(call)):
             return _plain_trail(Kind.DELIBERATE, call, output)
         if call.forward is not None and (origin := self._origins.origin_at(call.forward)):
             return [Trail(origin).through(call, True)]  # It follows from the forward's fault.
         routine = _builds_mask(self._session, call, output, inputs) or _only_in_side_results(
             call, outputs
         )
-        return self._register(
-            Birth(Kind.ACCIDENT, call, output.bad, routine=routine), inputs, outputs
-        )
+        birth = Birth(Kind.ACCIDENT, call, output.bad, routine)
+        birth.is_partial = birth.is_empty_ratio and not output.values.isnan().all()
+        return self._register(birth, inputs, [output, *(x for x in outputs if x is not output)])
+
+    def _computes_on_values(self, call: Call) -> bool:
+        """Arithmetic with a NaN number spoils values. `torch.ones(n) * nan` only makes a blank."""
+        roles = {each.call.info.role for each in self._lineage.parents(call.args)}
+        return computes(call) and not (roles and roles <= {"factory", "allocate"})
 
     def _register(self, birth: Birth, inputs: list[Operand], outputs: list[Operand]) -> list[Trail]:
         call = birth.call
@@ -118,8 +216,20 @@ class Births:
         shown = inputs[:MAX_OPERANDS] + outputs[:MAX_OPERANDS]
         birth.operands = [_describe(each) for each in shown]
         if outputs:
-            birth.diagnosis = diagnose(self._session, birth.call, inputs, outputs[0])
-            birth.reproducer = self._reproducers.make(birth.call)
+            call = birth.call
+            birth.diagnosis = diagnose(self._session, self._lineage, call, inputs, outputs[0])
+            birth.reproducer = self._reproducers.make(call)
+            if not birth.routine:
+                birth.upstream = self._earlier_causes(call, birth.diagnosis, inputs)
+                self._wider.begin(birth, outputs[0])
+
+    def _earlier_causes(self, call: Call, diagnosis: Diagnosis, inputs: list[Operand]) -> list[Hop]:
+        if diagnosis.is_overflow:
+            return self._upstream.of_overflow(call, [each.values for each in inputs])
+        at_fault = [x for x in inputs if parse_slot(x.slot).position == diagnosis.operand]
+        if diagnosis.operand is None or not at_fault:
+            return []
+        return self._upstream.of_operand(call, at_fault[0].values, diagnosis.at_zero)
 
 
 def _describe(operand: Operand) -> dict[str, Any]:
@@ -130,6 +240,13 @@ def _describe(operand: Operand) -> dict[str, Any]:
         # `session.readings.summary` would load numba, which a few tensors do not repay.
         summary = str(summarize(operand.values, fused=False))
     return {"slot": operand.slot, "summary": summary, "bad": bool(operand.bad)}
+
+
+def _garbage(values: torch.Tensor) -> tuple[int, int]:
+    size = values.untyped_storage().nbytes() // values.element_size()
+    whole = values.as_strided((size,), (1,), 0)
+    whole = whole.float() if whole.element_size() == 1 else whole
+    return int(whole.isnan().count_nonzero()), int(whole.isinf().count_nonzero())
 
 
 def _plain_trail(kind: Kind, call: Call, operand: Operand) -> list[Trail]:
@@ -176,7 +293,7 @@ def _builds_mask(session: Session, call: Call, output: Operand, inputs: list[Ope
 
 
 def _only_in_side_results(call: Call, outputs: list[Operand]) -> bool:
-    """Whether only a forward's side results are bad, such as the table that CTC loss saves."""
+    """Whether only a forward's side results are bad."""
     if call.phase != "forward" or call.written or not isinstance(call.result, tuple):
         return False
     return all(each.slot != "output.0" for each in outputs)

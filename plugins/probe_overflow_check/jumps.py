@@ -1,13 +1,11 @@
 """Finds jumps: finite results that are far larger than anything that went in."""
 
-from typing import NamedTuple
-
 import torch
 
 from probe_overflow_check.messages import located
 from probe_overflow_check.operands import blamed_op, scalars_of
 from probe_overflow_check.trails import OpSite
-from probe_runner.observing import Call, Session, StorageMap, readable
+from probe_runner.observing import Call, Session, readable
 from probe_runner.plugin import Finding, is_mask_constant
 
 # Of an input with more elements than this, the first row is tried before the whole.
@@ -16,16 +14,10 @@ _ROW_FIRST_FROM = 4096
 _WRITE_CONSTANTS = ("nan_to_num", "clamp", "clamp_min", "clamp_max", "index_fill", "threshold")
 
 
-class _Hint(NamedTuple):
-    numel: int
-    dtype: torch.dtype
-    norm: float
-
-
 class Jumps:
     """One large enough input rules a jump out, so the inputs are tried from the cheapest on.
 
-    Most inputs are recent outputs, whose norms are remembered as hints. A write through a raw
+    Most inputs are recent outputs, whose norms the lineage gives as hints. A write through a raw
     pointer makes a hint stale, so a hint never reports a jump, and says nothing about NaN or Inf.
     """
 
@@ -33,49 +25,24 @@ class Jumps:
         self._session = session
         self._readings = session.readings
         self._threshold = threshold
-        self._hints: StorageMap[_Hint] = StorageMap()
         self._findings: dict[OpSite, Finding] = {}
         self._unreported: set[OpSite] = set()
 
-    def remember(self, call: Call, output: torch.Tensor, norm: float) -> None:
-        if call.written:
-            self.forget(output)  # The write may have changed only a part of the storage.
-        elif call.info.role in ("allocate", "import"):
-            return  # Such memory is often filled from outside torch next.
-        elif norm > 1 or call.phase == "forward":  # `check` needs no smaller norms in a backward.
-            self._hints[output] = _Hint(output.numel(), output.dtype, norm)
-
-    def forget(self, values: torch.Tensor) -> None:
-        self._hints.pop(values)
-
-    def check(self, call: Call, output_norm: float) -> None:
+    def check(self, call: Call, output_norm: float, hinted_norm: float) -> None:
         needed = output_norm / self._threshold  # An input of this norm rules a jump out.
+        if hinted_norm >= needed:
+            return
         if needed <= 1 and _grows_small_values(call) or _is_intermediate(call):
             return
         overwritten = call.memo or {}
         norms = [each.norm for each in overwritten.values()]
-        if norms and max(norms) >= needed:
+        if max(norms, default=0) >= needed:
             return
-        # Nearly every call ends in this loop. It reads `args`, since `inputs` is slow to build.
-        for argument in () if overwritten else call.args:
-            if type(argument) is torch.Tensor and self._hinted_norm(argument) >= needed:
-                return
         intact = [readable(tensor) for slot, tensor in call.inputs if slot not in overwritten]
         inputs = [values for values in intact if values is not None]
-        if any(self._hinted_norm(each) >= needed for each in inputs):
-            return
         rows = (each[0] for each in inputs if each.numel() > _ROW_FIRST_FROM)
         if (inputs or norms) and not any(self._readings.wide_norm(row) >= needed for row in rows):
             self._measure(call, inputs, norms)
-
-    def _hinted_norm(self, tensor: torch.Tensor) -> float:
-        """The norm that the tensor had when a kernel returned it, or 0 if that is not known."""
-        values = readable(tensor)
-        if values is None or (hint := self._hints.get_if_unchanged(values)) is None:
-            return 0.0
-        # An expanded view can have as many elements as its base, and another norm.
-        is_whole = hint.numel == values.numel() and 0 not in values.stride()
-        return hint.norm if is_whole and hint.dtype is values.dtype else 0.0
 
     def _measure(self, call: Call, inputs: list[torch.Tensor], norms: list[float]) -> None:
         """Read the inputs in full. `norms` has those of the inputs that the call overwrote."""
@@ -137,6 +104,9 @@ def _is_intermediate(call: Call) -> bool:
 def _grows_small_values(call: Call) -> bool:
     """Normalising, clipping and Adam divide by small numbers, and end at usual sizes.
 
+    So do `exp`, `cos`, `1 - x` and every other op that does not take zero to zero.
     For such calls, the result's norm must itself pass the threshold to count as a jump.
     """
-    return call.phase != "forward" or call.op == "rsqrt"
+    info = call.info
+    scales = info.name in ("mul", "div", "reciprocal") or info.multiplies or info.convolves
+    return call.phase != "forward" or not scales

@@ -1,10 +1,14 @@
 """Puts births and their trails into words, as findings."""
 
+from typing import Any
+
 from probe_overflow_check.causes import Diagnosis
-from probe_overflow_check.operands import blamed_op
+from probe_overflow_check.operands import Bad, blamed_op
 from probe_overflow_check.trails import HOPS_AT_EACH_END, Birth, Kind, Trail
 from probe_runner.observing import Call
-from probe_runner.plugin import Finding, Settings
+from probe_runner.plugin import Finding, Settings, dtype_info
+
+_MODULES_NAMED = 4
 
 _CAUSES = {
     Kind.DATA: Diagnosis(
@@ -24,6 +28,7 @@ _CAUSES = {
         "Allocate with torch.zeros, or initialise all of it.",
     ),
 }
+_WRITTEN_UNSEEN = " Or code that was not observed wrote it, such as a C++ kernel or a graph."
 
 
 def located(severity: str, kind: str, message: str, call: Call, level: str) -> Finding:
@@ -44,6 +49,8 @@ def origin(trail: Trail, sink: str, step: int, settings: Settings) -> Finding:
     if birth.kind is Kind.DATA:
         # Data may enter torch long before it is used, so report the step that it spoiled.
         finding.step, finding.details["entered_step"] = step, birth.call.step
+        if birth.call.info.role != "import":
+            finding.details["cause"] += _WRITTEN_UNSEEN
         if settings.steps:
             finding.details["cause"] += " It may also have been born in a step outside `steps`."
     return finding
@@ -54,13 +61,38 @@ def harmless(birth: Birth, level: str, count: int) -> Finding:
     fate = (
         f"{blamed_op(absorber)} absorbed it" if absorber else "it reached no loss, weight or output"
     )
-    severity = "info" if birth.routine else "medium"
+    # The Inf of a division by zero is exact, and `min`, `where` or an index may drop it on purpose.
+    chooses = absorber and (absorber.info.selects or absorber.info.role == "move")
+    is_dropped = chooses and _is_exact_infinity(birth)
+    # A clamp gives the same in any dtype, but it may be there only because of the overflow.
+    is_right = absorber and birth.left_right_result and not absorber.info.name.startswith("clamp")
+    severity = "info" if birth.routine or is_dropped or is_right else "medium"
+    fate += ". A wider dtype gives the same result" if is_right else ""
     finding = _with_evidence(
         severity, "absorbed", f"{_what_happened(birth)}, and {fate}.", birth, level
     )
-    finding.details.update(count=count, sent=birth.sent)
+    is_overflow = birth.diagnosis is not None and birth.diagnosis.is_overflow
+    finding.details.update(count=count, sent=birth.sent, overflow=is_overflow)
     if birth.sent:  # `analyze` words it anew if the value did harm on another rank.
         finding.details["birth"] = _what_happened(birth)
+    if absorber is not None:
+        finding.details["absorbed_by"] = _hop(absorber, level)
+    return finding
+
+
+def _is_exact_infinity(birth: Birth) -> bool:
+    return birth.bad != Bad.NAN and birth.diagnosis is not None and birth.diagnosis.at_zero
+
+
+def harmful(birth: Birth, what: str, share: float, level: str, count: int) -> Finding:
+    absorber = birth.absorbed_by
+    hidden = f"{blamed_op(absorber)} hid it" if absorber else "it vanished"
+    message = (
+        f"{_what_happened(birth)} and {hidden}, but {100 * share:.3g}% of the values in {what} are "
+        "wrong, as a run in a wider dtype shows."
+    )
+    finding = _with_evidence("high", "absorbed", message, birth, level)
+    finding.details.update(count=count, wrong_share=share)
     if absorber is not None:
         finding.details["absorbed_by"] = _hop(absorber, level)
     return finding
@@ -75,15 +107,49 @@ def _with_evidence(severity: str, kind: str, message: str, birth: Birth, level: 
     finding = located(severity, kind, message, birth.call, level)
     finding.phase = birth.phase
     if diagnosis := birth.diagnosis or _CAUSES.get(birth.kind):
-        finding.details.update(cause=diagnosis.cause, remedy=diagnosis.remedy)
+        finding.details["cause"] = diagnosis.cause
+        # A cure for an earlier cause comes first: the origin's own would only hide that cause.
+        remedies = [*(hop.remedy for hop in birth.upstream), _keep_wide(birth), diagnosis.remedy]
+        if remedy := next(filter(None, remedies), None):
+            finding.details["remedy"] = remedy
+    if birth.upstream:
+        finding.details["upstream"] = [hop.as_details() for hop in birth.upstream]
+    if birth.peaks:
+        finding.details["keep_in_float32"] = _headroom(birth)
     if birth.operands is not None:
         finding.details["operands"] = birth.operands
     return finding
 
 
+def _headroom(birth: Birth) -> list[dict[str, Any]]:
+    largest = dtype_info("float16").largest
+    return [
+        {"module": module, "largest": peak, "headroom": largest / peak}
+        for module, peak in birth.peaks.items()
+    ]
+
+
+def _keep_wide(birth: Birth) -> str | None:
+    rows = _headroom(birth)
+    if not rows:
+        return None
+    names = [f"{row['module'] or 'the model'} ({row['headroom']:.2g}x)" for row in rows]
+    if len(names) > _MODULES_NAMED:
+        names[_MODULES_NAMED:] = [f"and {len(names) - _MODULES_NAMED} more in the report"]
+    return (
+        "Use bfloat16, or keep these modules in float32, each with its headroom in float16: "
+        f"{', '.join(names)}."
+    )
+
+
 def _what_happened(birth: Birth) -> str:
-    op = "A tensor" if birth.phase == "data" else blamed_op(birth.call)
-    subject = f"The backward of {op}" if birth.phase == "backward" and op != birth.call.op else op
+    call = birth.call
+    op = "A tensor" if birth.phase == "data" else blamed_op(call)
+    if birth.kind is Kind.ACCIDENT and call.info.role == "allocate":
+        return f"A kernel outside torch wrote {birth.bad} into the result of {op}"
+    is_derived = birth.phase == "backward" and (op != call.op or call.kind != "kernel")
+    name = "compiled code" if op == "compiled" else op
+    subject = f"The backward of {name}" if is_derived else name.replace("compiled c", "Compiled c")
     return {
         Kind.ACCIDENT: f"{subject} made {birth.bad}",
         Kind.DATA: f"{birth.bad} came in with the data",
@@ -110,7 +176,7 @@ def _record_name(call: Call, level: str) -> str | None:
     """The name of the record that holds a kernel at this level."""
     if level == "L2":
         return call.name
-    record = call.parent
+    record = call if call.kind == "api" else call.parent
     while level == "L0" and record is not None and record.kind != "module":
         record = record.parent
     if level == "L1" and record is not None and record.kind != "api":

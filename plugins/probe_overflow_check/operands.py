@@ -95,6 +95,16 @@ def computes(call: Call) -> bool:
     return call.info.role == "compute" and call.op != "dropout"
 
 
+def enclosing_custom(call: Call) -> Call | None:
+    """The custom function or compiled graph that made the call, with no module in between."""
+    parent = call.parent
+    while parent is not None and parent.kind != "module":
+        if parent.family in ("Autograd", "Compiled"):
+            return parent
+        parent = parent.parent
+    return None
+
+
 def blamed_call(call: Call) -> Call:
     """A backward kernel is blamed on the call that it differentiates, unless the user wrote it."""
     forward = call.forward
@@ -108,4 +118,6 @@ def blamed_op(call: Call) -> str:
     users' scripts match on these values.
     """
     op = blamed_call(call).op.strip("_")
+    if op == "CompiledFunction":  # torch.compile's wrapper around a graph that needs gradients.
+        return "compiled"
     return op.removeprefix("foreach_").removeprefix("native_").removesuffix("_forward")

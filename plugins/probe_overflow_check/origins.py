@@ -34,6 +34,7 @@ class Origins:
         self.found: dict[OpSite, Birth] = {}
         self._findings: dict[OpSite, Finding] = {}
         self._harmless: dict[OpSite, Finding] = {}
+        self._harmful: set[OpSite] = set()
         self._skips = ScalerSkips(session)
         self.inference_only = True
         self.unabsorbed: dict[OpSite, Birth] = {}
@@ -60,7 +61,7 @@ class Origins:
 
     def _runs_in_model(self, call: Call) -> bool:
         """Whether a module is being called, or one of its methods, such as `model.encode`."""
-        if call.module is not None:
+        if call.module is not None or _is_compiled(call):
             return True
         kinds = {type(module) for _, module in self._session.modules()}
         for file, _, function in call.site.stack:
@@ -76,6 +77,28 @@ class Origins:
             if birth.reached_sink and birth.call.site is forward.site and birth.phase == "forward":
                 return birth
         return None
+
+    def suspects(self) -> list[Birth]:
+        """This step's accidents that nothing has absorbed, from sites not known to be harmless."""
+        return [
+            birth
+            for birth in self.unsettled
+            if birth.kind is Kind.ACCIDENT
+            and not (birth.routine or birth.absorbed_by)
+            and birth.op_site not in self._labels.survived
+        ]
+
+    def has_harmed(self, birth: Birth) -> bool:
+        return birth.op_site in self._harmful or birth.op_site in self.found
+
+    def harmed(self, birth: Birth, what: str, share: float) -> None:
+        """An overflow has vanished, and left this share of the values in `what` wrong."""
+        if not self.has_harmed(birth):
+            op_site = birth.op_site
+            self._harmful.add(op_site)
+            count = self._harmless[op_site].details["count"] if op_site in self._harmless else 0
+            self._harmless[op_site] = messages.harmful(birth, what, share, self._level, count)
+            self._session.report(self._harmless[op_site], op_site)
 
     def reached(self, trails: list[Trail], sink: str) -> None:
         """Report the first of these ranked trails, and any other from an accident or data."""
@@ -116,8 +139,12 @@ class Origins:
         if reproducer.why_missing:
             finding.details["no_repro"] = reproducer.why_missing
             return
-        with unobserved():
-            script = reproducer.write(self._session.folder() / f"origin{len(self.found)}")
+        try:
+            with unobserved():
+                script = reproducer.write(self._session.folder() / f"origin{len(self.found)}")
+        except Exception as error:  # A failed device, a full disk or an odd dtype.
+            finding.details["no_repro"] = f"its inputs could not be saved: {error}"[:200]
+            return
         finding.details.update(repro=str(script), command=f"python {shlex.quote(str(script))}")
 
     def _count(self, findings: dict[OpSite, Finding], op_site: OpSite) -> None:
@@ -151,6 +178,9 @@ class Origins:
     def _count_as_harmless(self, birth: Birth) -> None:
         op_site = birth.op_site
         self._labels.survived.add(op_site)
+        if op_site in self._harmful and op_site not in self.found:
+            self._count(self._harmless, op_site)
+            return
         if op_site in self.found or birth.internal and not birth.sent:
             return
         # A value that was sent may have harmed another rank. Keep the latest for `analyze`.
@@ -164,6 +194,10 @@ class Origins:
     def finish(self) -> None:
         self._blame_skips(self._skips.culprit_at_end())
         self.settle()
+
+
+def _is_compiled(call: Call | None) -> bool:
+    return call is not None and (call.family == "Compiled" or _is_compiled(call.parent))
 
 
 def _is_gradient_of(birth: Birth, step: int | None) -> bool:

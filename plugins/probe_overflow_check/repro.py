@@ -25,9 +25,27 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-device = {device!r} if torch.accelerator.is_available() else "cpu"
-saved = load_file(Path(__file__).with_name("inputs.safetensors"), device=device)
+accelerator = torch.accelerator.current_accelerator(check_available=True)
+saved = load_file(Path(__file__).with_name("inputs.safetensors"))
 
+
+def device(kind):
+    return accelerator if accelerator and kind != "cpu" else "cpu"
+
+
+def tensor(slot, kind, strides):
+    """A saved input, laid out as it was in the run: a kernel may be chosen by its strides."""
+    values = saved[slot].to(device(kind))
+    size = 1 + sum((length - 1) * stride for length, stride in zip(values.shape, strides))
+    if values.numel() == 0 or values.stride() == strides:
+        return values
+    memory = values.new_zeros(size)
+    memory[torch.arange(size).as_strided(values.shape, strides)] = values
+    return memory.as_strided(values.shape, strides)
+
+
+inputs = {{{inputs}
+}}
 result = {expression}
 
 outputs = result if isinstance(result, (tuple, list)) else [result]
@@ -107,9 +125,10 @@ def _reproducer(call: Call) -> Reproducer:
     except _CannotSave as error:
         return Reproducer(why_missing=f"an argument of type {error} cannot be saved")
     tensors = {slot: _copy(tensor) for slot, tensor in call.inputs if slots[id(tensor)] == slot}
+    given = dict(call.inputs)
     words = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
     script = _SCRIPT.format(
-        device=next((str(tensor.device) for tensor in tensors.values()), "cpu"),
+        inputs="".join(f"\n    {slot!r}: {_loading(slot, given[slot])}," for slot in tensors),
         expression=f"torch.ops.{call.func}({', '.join(words)})",
         written="".join(f", {_code(tensor, slots)}" for _, tensor in call.written),
         op=call.op,
@@ -122,15 +141,22 @@ def _code(value: Any, slots: dict[int, str]) -> _Code:
     if isinstance(value, torch.Tensor):
         if readable(value) is not value:
             raise _CannotSave(f"{type(value).__name__} ({value.layout})")
-        saved = f"saved[{slots[id(value)]!r}]"
-        return _Code(f"torch.view_as_complex({saved})" if value.is_complex() else saved)
+        return _Code(f"inputs[{slots[id(value)]!r}]")
     if isinstance(value, float) and not math.isfinite(value):
         return _Code(f"float('{value}')")
     if isinstance(value, torch.device):
-        return _Code("device")
+        return _Code(f"device({value.type!r})")
     if isinstance(value, _LITERALS):
         return _Code(repr(value))
     raise _CannotSave(type(value).__name__)
+
+
+def _loading(slot: str, tensor: torch.Tensor) -> str:
+    """A complex tensor is saved as pairs of real numbers."""
+    strides = tensor.stride()
+    strides = (*(2 * each for each in strides), 1) if tensor.is_complex() else strides
+    code = f"tensor({slot!r}, {tensor.device.type!r}, {strides})"
+    return f"torch.view_as_complex({code})" if tensor.is_complex() else code
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from probe_overflow_check.births import Births
+from probe_overflow_check.integers import NARROW, wrap_around
 from probe_overflow_check.jumps import Jumps
+from probe_overflow_check.lineage import Lineage, Result
 from probe_overflow_check.operands import (
     Bad,
     Before,
@@ -25,6 +27,7 @@ from probe_overflow_check.operands import (
 from probe_overflow_check.origins import Origins
 from probe_overflow_check.sinks import Sinks
 from probe_overflow_check.trails import Birth, Kind, Labels, Trail
+from probe_overflow_check.wider import WiderRun
 from probe_runner.observing import Call, Session, readable, tensors_in, unobserved
 
 _ROLES_WITHOUT_NEW_VALUES = ("view", "manage")
@@ -36,10 +39,12 @@ class KernelScreen:
         self,
         session: Session,
         labels: Labels,
+        lineage: Lineage,
         births: Births,
         origins: Origins,
         sinks: Sinks,
         jumps: Jumps,
+        wider: WiderRun,
     ) -> None:
         self._session = session
         self._norm = session.readings.norm
@@ -48,7 +53,10 @@ class KernelScreen:
         self._origins = origins
         self._sinks = sinks
         self._jumps = jumps
-        # The running kernel's arguments. If they are still here when the run ends, it raised.
+        self._lineage = lineage
+        self._wider = wider
+        self._wrap_in_place: str | None = None
+        # The running kernel's arguments. If they are still here when the run ends, it failed.
         self.running_with: Sequence[Any] = ()
 
     def before_kernel(self, call: Call) -> None:
@@ -58,19 +66,26 @@ class KernelScreen:
         elif call.written:
             self._read_together(call.written)
             call.memo = {slot: self._before(call, slot, tensor) for slot, tensor in call.written}
+            dtype = call.written[0][1].dtype
+            self._wrap_in_place = (
+                wrap_around(self._session, call, dtype) if dtype in NARROW else None
+            )
+        if self._wider.stretches:
+            self._wider.before_kernel(call)
 
     def after_kernel(self, call: Call) -> None:
-        self.running_with = ()
         role = call.info.role
+        if self._wider.stretches:
+            self._wider.after_kernel(call)
         if role in _ROLES_WITHOUT_NEW_VALUES:
-            return
-        if call.collective:
+            pass
+        elif call.collective:
             self._label_received(call)
         elif role == "read":
             self._sinks.number_read(call)
         else:
             self._screen_outputs(call)
-        call.memo = None
+        call.memo, self.running_with = None, ()
 
     def _before(self, call: Call, slot: str, tensor: torch.Tensor) -> Before:
         """Read an argument that is about to be overwritten, to tell later if it was bad already."""
@@ -82,31 +97,46 @@ class KernelScreen:
         return Before(norm, Bad.NONE if math.isfinite(norm) else badness(self._session, values))
 
     def _screen_outputs(self, call: Call) -> None:
-        largest, bad_outputs, clean = 0.0, [], []
-        self._read_together(call.outputs)
-        for slot, tensor in call.outputs:
-            values = self._values(tensor)
-            if values is None:
-                continue
-            norm = self._norm(values)
-            if not math.isfinite(norm) and (bad := badness(self._session, values)):
-                bad_outputs.append(Operand(slot, tensor, values, bad))
-                self._jumps.forget(values)
-            else:
-                largest = max(largest, norm)
-                clean.append((values, norm))
+        info, outputs = call.info, call.outputs
+        largest, bad_outputs, read = 0.0, [], []
+        if call.op in ("_to_copy", "copy_"):
+            _wait_for_copy(call)
+        self._read_together(outputs)
+        for slot, tensor in outputs:
+            if (values := self._values(tensor)) is not None:
+                norm = self._norm(values)
+                if not math.isfinite(norm) and (bad := badness(self._session, values)):
+                    bad_outputs.append(Operand(slot, tensor, values, bad))
+                else:
+                    norm = norm if norm < math.inf else self._session.readings.wide_norm(values)
+                    largest = max(largest, norm)
+                read.append((values, norm))
+        parents, hinted_norm = self._lineage.parents_and_norm(call.args)
         if bad_outputs:
             with unobserved():
                 self._label_bad(call, bad_outputs)
-        elif clean:
-            if self._origins.awaits_absorption and call.info.role != "factory":
+        elif read:
+            if self._origins.awaits_absorption and info.role != "factory":
                 self._note_absorption(call)
             if largest and call.selected and computes(call):
-                self._jumps.check(call, largest)
-        for values, norm in clean:
-            self._jumps.remember(call, values, norm)
-            if call.written and self._labels:
+                self._jumps.check(call, largest, hinted_norm)
+        for index, (values, norm) in enumerate(read):
+            own = self._lineage.item_parents(call, index) if info.per_item else parents
+            self._lineage.add(call, values, norm, own)
+            if call.written and self._labels and not any(x.values is values for x in bad_outputs):
                 self._labels.put(values, [])
+        if len(read) < len(outputs):
+            self._add_discrete(call, parents)
+
+    def _add_discrete(self, call: Call, parents: list[Result]) -> None:
+        for _, tensor in call.outputs:
+            if not can_be_bad(tensor) and (values := readable(tensor)) is not None:
+                result = self._lineage.add(call, values, 0.0, parents)
+                result.ignores = call.op == "ne" and _is_ignore_index(call.args[1])
+                if call.written:
+                    result.remark = self._wrap_in_place
+                elif values.dtype in NARROW:
+                    result.remark = wrap_around(self._session, call, values.dtype)
 
     def _read_together(self, slots: Sequence[tuple[str, torch.Tensor]]) -> None:
         """A foreach kernel has a tensor for each parameter, and one wait can serve them all."""
@@ -158,7 +188,20 @@ class KernelScreen:
         for tensor in tensors_in((call.args, call.kwargs, call.result)):
             if (values := self._values(tensor)) is not None:
                 self._labels.put(values, trails)
-                self._jumps.forget(values)
+                self._lineage.forget(values)
+
+
+def _wait_for_copy(call: Call) -> None:
+    """A `non_blocking` copy to the host returns before its values have arrived."""
+    is_in_place = call.info.in_place
+    if call.kwargs.get("non_blocking") or is_in_place and any(call.args[2:]):
+        source = call.args[is_in_place]
+        if call.result.is_cpu and not source.is_cpu:
+            torch.accelerator.current_stream(source.device).synchronize()
+
+
+def _is_ignore_index(value: object) -> bool:
+    return isinstance(value, int) and value == -100
 
 
 def _is_own(birth: Birth) -> bool:

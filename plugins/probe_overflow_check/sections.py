@@ -19,4 +19,16 @@ def sections(findings: list[Finding]) -> list[Section]:
         if each.kind == "absorbed"
     ]
     columns = ("Site", "Op", "Phase", "First step", "Times", "Absorbed by")
-    return [Table("Non-finite values that reached no sink", columns, rows)] if rows else []
+    absorbed = [Table("Non-finite values that reached no sink", columns, rows)] if rows else []
+    return _headroom(findings) + absorbed
+
+
+def _headroom(findings: list[Finding]) -> list[Section]:
+    harmful = [each for each in findings if each.reaches("high")]
+    rows = [
+        (row["module"] or "(the model)", row["largest"], row["headroom"])
+        for each in harmful
+        for row in each.details.get("keep_in_float32", ())
+    ]
+    columns = ("Module", "Largest true value", "Headroom in float16")
+    return [Table("Modules to keep in float32", columns, rows)] if rows else []

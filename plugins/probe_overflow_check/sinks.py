@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 
+from probe_overflow_check.lineage import Lineage
 from probe_overflow_check.operands import Bad, badness, blamed_call
 from probe_overflow_check.origins import Origins
 from probe_overflow_check.trails import Kind, Labels, Trail
+from probe_overflow_check.upstream import is_made_of_counts
+from probe_overflow_check.wider import WiderRun
 from probe_runner.observing import Call, Session, Update, readable, unobserved
 
 # Whether a tensor that holds this kind of bad value, from this trail, is harmed by it.
@@ -17,16 +20,22 @@ Matters = Callable[[Trail, Bad], bool]
 
 
 class Sinks:
-    def __init__(self, session: Session, labels: Labels, origins: Origins) -> None:
+    def __init__(
+        self, session: Session, labels: Labels, lineage: Lineage, origins: Origins, wider: WiderRun
+    ) -> None:
         self._session = session
         self._labels = labels
+        self._lineage = lineage
         self._origins = origins
+        self._wider = wider
         self._outputs_without_backward: list[Trail] = []
         self._losses_unless_skipped: list[Trail] = []
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
         self._origins.inference_only = False
         self._outputs_without_backward = []
+        for root in roots:
+            self._wider.reached(root, "the loss")
         for root in roots if self._labels else ():
             trails = self._trails(root, _always if root.numel() == 1 else _spoils_a_result)
             # A penalty on scaled gradients overflows on the steps that a GradScaler then skips.
@@ -67,18 +76,26 @@ class Sinks:
 
     def _check_buffers(self, path: str, module: torch.nn.Module) -> None:
         for name, buffer in module.named_buffers(path, recurse=False):
-            self._check(buffer, f"buffer {name}", _spoils_a_buffer)
+            trails = self._without_metrics(self._trails(buffer, _spoils_a_buffer), buffer, False)
+            self._origins.reached(trails, f"buffer {name}")
 
     def after_module(self, call: Call) -> None:
-        if not self._labels:
+        if not (self._labels or self._wider.stretches):
             return
         self._check_buffers(call.module or "", call.func)
         if call.phase != "forward" or _is_nested(call):
             return
+        for _, tensor in call.outputs:
+            self._wider.reached(tensor, "the model's output")
         # A module without parameters, such as a loss, may pass on NaN labels to be masked later.
         is_model = next(call.func.parameters(), None) is not None
-        trails = [each for _, t in call.outputs for each in self._trails(t, _spoils_a_result)]
-        trails = [each for each in trails if is_model or each.birth.kind is Kind.ACCIDENT]
+        trails = []
+        for _, tensor in call.outputs:
+            spoiling = self._trails(tensor, _spoils_a_result)
+            if not is_model:
+                spoiling = [each for each in spoiling if each.birth.kind is Kind.ACCIDENT]
+                spoiling = self._without_metrics(spoiling, tensor, not self._origins.inference_only)
+            trails += spoiling
         # Wait for the step's end if a later part of the model, or a loss, may still mask the value.
         if torch.is_grad_enabled() or call.module:
             self._outputs_without_backward = self._labels.ranked(
@@ -89,8 +106,29 @@ class Sinks:
 
     def number_read(self, call: Call) -> None:
         """A validation loss starts no backward, so it shows only when `.item()` reads it."""
+        tensor, sink = call.args[0], "a number read with .item()"
+        self._wider.reached(tensor, sink)
         if isinstance(call.result, float) and not math.isfinite(call.result):
-            self._check(call.args[0], "a number read with .item()", _spoils_a_number)
+            trails = self._trails(tensor, _spoils_a_number)
+            self._origins.reached(self._without_metrics(trails, tensor, True), sink)
+
+    def _without_metrics(
+        self, trails: list[Trail], tensor: torch.Tensor, may_be_by_class: bool
+    ) -> list[Trail]:
+        """Leave out the 0/0 that stands for "no such case", as in the IoU of an absent class.
+
+        It is in a ratio of counts, or among the finite scores of other classes.
+        """
+        kept = []
+        for trail in trails:
+            birth = trail.birth
+            is_by_class = may_be_by_class and birth.is_partial and not trail.computed
+            is_ratio = birth.is_empty_ratio and not tensor.requires_grad
+            if is_ratio and (is_by_class or is_made_of_counts(self._lineage.of(tensor))):
+                birth.routine = True
+            else:
+                kept.append(trail)
+        return kept
 
     def step_end(self) -> None:
         outputs, self._outputs_without_backward = self._outputs_without_backward, []
@@ -121,7 +159,7 @@ class Sinks:
         """
         for birth in list(self._origins.unabsorbed.values()):
             unmasked = birth.absorbed_by is None and _spoils_a_result(Trail(birth), birth.bad)
-            if unmasked and birth.in_model:
+            if unmasked and birth.in_model and not self._origins.has_harmed(birth):
                 self._origins.reached([Trail(birth)], "the model's output")
 
     def _is_recent(self, trail: Trail) -> bool:
@@ -138,8 +176,11 @@ class Sinks:
         values = readable(tensor)
         if values is None or not (trails := self._labels.get(values)):
             return []
-        with unobserved():
-            bad = badness(self._session, values)
+        try:
+            with unobserved():
+                bad = badness(self._session, values)
+        except torch.AcceleratorError:  # A kernel tripped an assert, so only the labels are left.
+            return [trail for trail in trails if matters(trail, trail.birth.bad)]
         return [trail for trail in trails if bad and matters(trail, bad)]
 
     def _parameter_name(self, parameter: torch.Tensor) -> str:
@@ -161,6 +202,7 @@ def _is_nested(call: Call) -> bool:
 def _is_about_numbers(crash: BaseException) -> bool:
     """Whether a NaN can explain the crash. It cannot explain a wrong shape, for example."""
     words = r"nan|\binf\b|finite|converge|diverge|between 0 and 1|constraint|singular|invalid"
+    words += "|device-side assert"
     by_type = isinstance(crash, AssertionError | ArithmeticError | torch.linalg.LinAlgError)
     return by_type or re.search(words, str(crash), re.IGNORECASE) is not None
 

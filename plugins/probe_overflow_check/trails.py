@@ -16,6 +16,7 @@ import torch
 from probe_overflow_check.causes import Diagnosis
 from probe_overflow_check.operands import Bad, blamed_op
 from probe_overflow_check.repro import Reproducer
+from probe_overflow_check.upstream import Hop
 from probe_runner.observing import Call, StorageMap
 
 MAX_TRAILS = 8
@@ -42,7 +43,12 @@ class Birth:
     """The first appearance of a bad value. It becomes an origin if the value reaches a sink.
 
     routine      healthy scripts make such values too, as with missing labels or a mask's log
-    operands, diagnosis, reproducer  the evidence, if any was collected
+    operands, diagnosis, reproducer, upstream  the evidence, if any was collected
+    garbage      for uninitialised memory, how many NaN and how many Inf it held
+    for_backward it is in a side result that only the kernel's own backward reads
+    is_partial   the tensor that it was born in had finite values too
+    peaks        by module, the largest true value where an overflow of float16 came near the limit
+    left_right_result  a run in a wider dtype showed that it did no harm
     instruction  the bytecode offset in the user's frame, which tells apart the calls of one line
     absorbed_by  the first kernel that took the value in and gave only finite results
     internal     one call of the user's, or one backward node, both made and absorbed it
@@ -57,6 +63,12 @@ class Birth:
     operands: list[dict[str, Any]] | None = None
     diagnosis: Diagnosis | None = None
     reproducer: Reproducer | None = None
+    upstream: list[Hop] = field(default_factory=list)
+    garbage: tuple[int, int] | None = None
+    for_backward: bool = False
+    is_partial: bool = False
+    peaks: dict[str, float] = field(default_factory=dict)
+    left_right_result: bool = False
     instruction: int | None = None
     absorbed_by: Call | None = None
     internal: bool = False
@@ -73,6 +85,12 @@ class Birth:
             self.internal = self.instruction == running_instruction(call)
         else:
             self.internal = born.forward is call.forward
+
+    @property
+    def is_empty_ratio(self) -> bool:
+        """Whether it is 0/0 or the mean of nothing, which a metric may leave as NaN on purpose."""
+        is_ratio = self.call.info.name == "div" or self.call.info.averages
+        return is_ratio and self.kind is Kind.ACCIDENT and self.bad == Bad.NAN
 
     @property
     def phase(self) -> str:

@@ -21,6 +21,9 @@ from probe_runner.ops.info import OpInfo
 
 Function = Callable[..., Any]
 
+# A compiled graph outlives the probe under which it was made, so it looks up the present one here.
+_sources: list["CustomCodeSource"] = []
+
 
 def announced(tracker: Tracker, call: Call, invoke: Function) -> Function:
     """`invoke`, between the events `before_custom` and `after_custom` of this call."""
@@ -50,9 +53,11 @@ class CustomCodeSource:
 
         def wrap_graphs() -> None:
             graph = sys.modules["torch._dynamo.output_graph"].OutputGraph
-            wrap(undo, graph, "install_global_unsafe", self._graph_installer)
+            wrap(undo, graph, "install_global_unsafe", _graph_installer)
 
         if self._tracker.settings.compile == "keep":
+            _sources.append(self)
+            undo.callback(_sources.remove, self)
             hook = AfterImport("torch._dynamo", lambda: self._tracker.guarded(wrap_graphs))
             undo.callback(hook.remove)
             hook.install()
@@ -78,29 +83,28 @@ class CustomCodeSource:
 
         return apply
 
-    def _graph_installer(self, original: Function) -> Function:
-        """Dynamo puts each compiled graph among the globals of the code that calls it."""
-
-        def install_global(output_graph: Any, name: str, value: Any) -> None:
-            if name.startswith("__compiled_fn"):
-                value = torch.compiler.disable(self._graph_wrapper(value))
-            original(output_graph, name, value)
-
-        return install_global
-
-    def _graph_wrapper(self, graph: Function) -> Function:
+    def run_graph(self, graph: Function, args: tuple[Any, ...]) -> Any:
         tracker = self._tracker
-
-        def run_graph(*args: Any) -> Any:
-            call = tracker.guarded(self._open_graph, args) if self._is_wanted() else None
-            if call is None:
-                return graph(*args)
-            return self._runner.run(call, announced(tracker, call, graph), args, {})
-
-        return run_graph
+        call = tracker.guarded(self._open_graph, args) if self._is_wanted() else None
+        if call is None:
+            return graph(*args)
+        return self._runner.run(call, announced(tracker, call, graph), args, {})
 
     def _open_graph(self, args: tuple[Any, ...]) -> Call:
         name = f"Compiled.graph.{self._tracker.clock.count('Compiled')}.forward"
         call = self._tracker.open_call("graph", name, "compiled", "Compiled", OpInfo("compiled"))
         call.args, call.custom = args, True
         return call
+
+
+def _graph_installer(original: Function) -> Function:
+    """Dynamo puts each compiled graph among the globals of the code that calls it."""
+
+    def install_global(output_graph: Any, name: str, value: Any) -> None:
+        def run_graph(*args: Any) -> Any:
+            return _sources[-1].run_graph(value, args) if _sources else value(*args)
+
+        is_graph = name.startswith("__compiled_fn")
+        original(output_graph, name, torch.compiler.disable(run_graph) if is_graph else value)
+
+    return install_global

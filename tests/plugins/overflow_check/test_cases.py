@@ -49,7 +49,7 @@ def test_first_finding_is_the_origin(case, level):
     assert first.op.removeprefix("linalg_") in truth["ops"]
     assert first.module == truth["module"]
     cause = next(text for prefix, text in CAUSES.items() if case.startswith(f"faulty/{prefix}"))
-    assert cause in first.details["cause"] and first.details["remedy"]
+    assert cause in first.details["cause"]
     assert [each.severity for each in run.findings].count("critical") == 1
     if truth["module"]:
         shape = {

@@ -1,0 +1,159 @@
+"""Severity follows the harm that a value does, and not the place where it ends."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from support import CASES, probed, run_script
+
+
+def verdicts(work, **options):
+    findings = probed("overflow_check", work, options).findings
+    return [(each.severity, each.op) for each in findings if each.kind != "jump"]
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.scale = function, nn.Parameter(torch.ones((), dtype=torch.half))
+
+    def forward(self, x):
+        return self.function(x) * self.scale
+
+
+def rows():
+    """Eight rows of ordinary values, of which the first is large."""
+    x = torch.linspace(-2, 3, 64).view(8, 8)
+    x[0] *= 200
+    return x.half()
+
+
+def rms_norm(x):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+
+
+def test_a_norm_that_silently_zeroes_tokens_is_high_and_the_run_is_unchanged(capsys):
+    script = CASES / "finite" / "half_rms_norm.py"
+    run_script(script)
+    bare = capsys.readouterr().out
+    first = probed("overflow_check", script).findings[0]
+    assert capsys.readouterr().out.startswith(bare)
+    assert (first.severity, first.line, first.module) == ("high", 13, "norm")
+    assert 0.1 < first.details["wrong_share"] < 0.3 and first.details["count"] == 4
+
+
+@pytest.mark.parametrize("script", ["orthographic_volume.py", "segmentation_class_scores.py"])
+def test_a_script_that_means_its_inf_or_nan_is_clean(script):
+    run = probed("overflow_check", CASES / "finite" / script)
+    assert run.status == "clean" and [each.severity for each in run.findings] == ["info"]
+
+
+@pytest.mark.parametrize(
+    ("function", "verdict"),
+    [
+        (rms_norm, ("high", "pow")),
+        (lambda x: x / (x * x).sum(-1).sqrt_()[:, None], ("high", "mul")),
+        (lambda x: F.dropout(rms_norm(x)).t()[:, :2].contiguous(), ("high", "pow")),
+        (lambda x: x[:1].square().argmin(-1), ("high", "mul")),
+        (lambda x: 1 / (1 + (-x / 8).exp()), ("info", "exp")),
+        (lambda x: (x * 1000).tanh(), ("info", "mul")),
+        (lambda x: rms_norm(x) * (torch.arange(8) > 0)[:, None], ("info", "pow")),
+        (lambda x: x.square().clamp(max=6e4), ("medium", "pow")),
+    ],
+)
+def test_an_overflow_that_vanishes_is_judged_by_a_wider_run(function, verdict):
+    assert verdicts(lambda: Apply(function)(rows())) == [verdict]
+
+
+def test_the_wider_run_leaves_the_random_numbers():
+    def work():
+        torch.manual_seed(0)
+        results.append(
+            (
+                Apply(lambda x: torch.native_dropout(rms_norm(x), 0.5, True)[0])(rows()),
+                torch.rand(2),
+            )
+        )
+
+    results = []
+    work()
+    assert verdicts(work) == [("high", "pow")]
+    assert all(map(torch.equal, *results))
+
+
+def test_an_overflow_that_was_not_measured_is_not_called_harmless():
+    work = lambda: Apply(rms_norm)(rows())  # noqa: E731
+    assert verdicts(work, repro_budget_mb=0) == [("medium", "pow")]
+
+
+def test_a_gradient_norm_that_overflows_and_so_zeroes_every_gradient_is_high():
+    def work():
+        layer = nn.Linear(8, 8, bias=False).half()
+        (layer(torch.ones(8).half()).float().sum() * 2e4).backward()
+        nn.utils.clip_grad_norm_(layer.parameters(), 1.0, foreach=True)
+        torch.optim.SGD(layer.parameters()).step()
+
+    assert verdicts(work) == [("high", "norm")]
+
+
+def test_an_overflow_comes_before_an_earlier_log_of_zero():
+    def layer(x):
+        buckets = torch.arange(8.0).log().long().clamp_min(0)
+        return x.square().clamp(max=6e4) + buckets
+
+    assert verdicts(lambda: Apply(layer)(rows())) == [("medium", "pow"), ("medium", "log")]
+
+
+def evaluated(report):
+    def work():
+        torch.manual_seed(0)
+        model, x, labels = nn.Linear(4, 3), torch.randn(8, 4), torch.arange(8) % 2
+        F.cross_entropy(model(x), labels).backward()
+        with torch.no_grad():
+            [each.item() for each in report(model(x), labels).flatten()]
+
+    return verdicts(work)
+
+
+def error_by_class(logits, labels):
+    members = F.one_hot(labels, 3).float()
+    return (members * logits.square()).sum(0) / members.sum(0)
+
+
+@pytest.mark.parametrize(
+    ("report", "verdict"),
+    [
+        (lambda logits, y: (logits.argmax(1) == y)[y == 2].float().mean(), ("info", "mean")),
+        (lambda logits, y: ((logits[:, 0] > 9) & (y == 2)).sum() / (y == 2).sum(), ("info", "div")),
+        (error_by_class, ("info", "div")),
+        (lambda logits, y: error_by_class(logits, y).mean(), ("critical", "div")),
+        (lambda logits, y: (logits[:, 0] * (y == 2)).sum() / (y == 2).sum(), ("critical", "div")),
+    ],
+)
+def test_a_metric_may_be_nan_for_an_absent_class_but_a_validation_loss_may_not(report, verdict):
+    assert evaluated(report) == [verdict]
+
+
+class Scale(nn.Module):
+    def forward(self, x, by):
+        return x * by
+
+
+@pytest.mark.parametrize(
+    "infer", [lambda x: Scale()(x, math.nan), lambda x: Apply(lambda x: x / math.nan)(x)]
+)
+def test_a_nan_that_enters_as_a_python_number_spoils_an_output(infer):
+    first = probed("overflow_check", lambda: infer(torch.randn(4) + 1)).findings[0]
+    assert first.severity == "critical" and "Python number" in first.details["cause"]
+
+
+def test_a_blank_made_by_multiplying_with_nan_is_no_fault():
+    assert verdicts(lambda: Scale()(torch.ones(4), math.nan)) == []
+
+
+@pytest.mark.parametrize("op", [torch.exp, torch.cos, torch.sigmoid, torch.log, lambda x: 1 - x])
+def test_an_ordinary_result_from_a_tiny_input_is_no_jump(op):
+    assert probed("overflow_check", lambda: op(torch.full((32,), 1e-8))).findings == []
