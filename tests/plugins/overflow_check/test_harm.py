@@ -57,7 +57,7 @@ def test_a_script_that_means_its_inf_or_nan_is_clean(script):
         (rms_norm, ("high", "pow")),
         (lambda x: x / (x * x).sum(-1).sqrt_()[:, None], ("high", "mul")),
         (lambda x: F.dropout(rms_norm(x)).t()[:, :2].contiguous(), ("high", "pow")),
-        (lambda x: x[:1].square().argmin(-1), ("high", "mul")),
+        (lambda x: x[:1].square().argmin(-1), ("high", "pow")),
         (lambda x: 1 / (1 + (-x / 8).exp()), ("info", "exp")),
         (lambda x: (x * 1000).tanh(), ("info", "mul")),
         (lambda x: rms_norm(x) * (torch.arange(8) > 0)[:, None], ("info", "pow")),
