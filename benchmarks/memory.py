@@ -9,6 +9,7 @@ ROWS = {
     "bare": [sys.executable],
     "overflow_check mix": probe_command("task=overflow_check", "level=mix"),
     "tensor_check mix": probe_command("task=tensor_check", "level=mix"),
+    "train_check": probe_command("task=train_check"),
     "checkup": probe_command("task=checkup"),
 }
 

@@ -109,6 +109,7 @@ def all_rows() -> list[Row]:
         task("grad_probe", "L1"),
         task("grad_probe", "L2"),
         task("free_benchmark", "L1"),
+        task("train_check", "L1"),
         checkup(),
         peer("detect_anomaly"),
         *(peer(f"msprobe:{level}") for level in levels),

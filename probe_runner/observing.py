@@ -6,6 +6,7 @@ from probe_runner.job.session import Session
 from probe_runner.replay.call import Rerun, Skip
 from probe_runner.replay.isolation import Guard, isolated
 from probe_runner.replay.kernels import begin_rerun
+from probe_runner.replay.scratch import scratch_models
 from probe_runner.tensors import summarize
 from probe_runner.tensors.access import readable, unobserved, write_count
 from probe_runner.tensors.nested import leaves, map_leaves, tensors_in
@@ -34,6 +35,7 @@ __all__ = [
     "map_leaves",
     "pieces",
     "readable",
+    "scratch_models",
     "summarize",
     "tensors_in",
     "unobserved",

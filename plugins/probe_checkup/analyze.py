@@ -27,6 +27,19 @@ EFFECTS = {
     },
     ("tensor_check", "nan"): {("grad_probe", "nonfinite_gradient")},
     ("tensor_check", "inf"): {("grad_probe", "nonfinite_gradient")},
+    ("train_check", "parameter_not_optimized"): {
+        ("grad_probe", "never_updated"),
+        ("grad_probe", "no_gradient"),
+    },
+    ("train_check", "discarded_gradients"): {
+        ("grad_probe", "no_gradient"),
+        ("grad_probe", "zero_gradient"),
+    },
+    ("train_check", "misplaced_clipping"): {("grad_probe", "update_too_small")},
+    ("train_check", "ddp_bypassed"): {
+        ("grad_probe", "replica_gradients"),
+        ("grad_probe", "replica_weights"),
+    },
 }
 
 
@@ -91,10 +104,20 @@ def _explains(cause: Finding, other: Finding) -> bool:
     if cause.task == other.task:
         return False
     if _label(other) in EFFECTS.get(_label(cause), ()):
-        return (other.step or 0) >= (cause.step or 0)
+        is_later = (other.step or 0) >= (cause.step or 0)
+        return is_later and (cause.task != "train_check" or _is_same_fault(cause, other))
     same_line = cause.file is not None and (cause.file, cause.line) == (other.file, other.line)
     both_nonfinite = {_label(cause), _label(other)} <= NONFINITE
     return same_line and both_nonfinite and cause.reaches(other.severity)
+
+
+def _is_same_fault(cause: Finding, other: Finding) -> bool:
+    """A layer that is cut off from the loss is a fault of its own, whatever else the loop does."""
+    if other.kind in ("no_gradient", "zero_gradient"):
+        is_left_in_optimizer = cause.kind == "parameter_not_optimized" and other.module is None
+        if not (is_left_in_optimizer or cause.details.get("applied_nothing")):
+            return False
+    return cause.reaches(other.severity)
 
 
 def _label(finding: Finding) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from probe_runner.plugin import Settings, UsageError
 
-DEFAULT_MEMBERS = ("overflow_check", "grad_probe", "free_benchmark")
+DEFAULT_MEMBERS = ("overflow_check", "grad_probe", "free_benchmark", "train_check")
 
 # A step costs these members several times its own time, so they check only a few. The later
 # ones are for an op that turns unstable as training goes on.

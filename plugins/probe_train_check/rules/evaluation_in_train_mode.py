@@ -1,0 +1,121 @@
+"""Dropout that `eval()` does not switch off, or an evaluation without `eval()`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from probe_runner.observing import Call, FunctionCall, Site, tensors_in
+from probe_train_check.facts.gradients import Applied
+from probe_train_check.facts.marks import Marks, results
+from probe_train_check.facts.modes import DROPPING, drop_rate, drops
+from probe_train_check.rule import Rule, counted
+
+_READING = frozenset(
+    {"item", "tolist", "numpy", "__array__", "__float__", "__format__", "__repr__"}
+)
+
+
+@dataclass(eq=False)
+class _Suspect:
+    """The calls from one line that ran without gradients, in train mode."""
+
+    site: Site
+    step: int
+    layer: str
+    calls: int = 0
+    was_read: bool = False
+    was_trained_on: bool = False
+
+
+class EvaluationInTrainMode(Rule):
+    kind = "evaluation_in_train_mode"
+    purpose = "An evaluation runs without dropout and without batch statistics."
+    reason = "No model was evaluated."
+    ops = None
+
+    def start(self) -> None:
+        self._active: dict[int, tuple[nn.Module, FunctionCall, Site]] = {}  # In the running model.
+        self._suspects: dict[Site, _Suspect] = {}
+        self._derived: Marks[_Suspect] = Marks()
+
+    def function_ran(self, call: FunctionCall) -> None:
+        if call.module is not None and id(call.module) not in self._active and _is_active(call):
+            bare = call._replace(args=(), result=None, kwargs={"rate": _rate(call)})
+            self._active[id(call.module)] = call.module, bare, self.session.site()
+        if suspects := self._derived.among(call):
+            learns = any(each.requires_grad for each in results(call))
+            for suspect in suspects:
+                suspect.was_read |= call.op in _READING
+                suspect.was_trained_on |= learns
+            if not learns:
+                self._derived.pass_on(call, suspects[0])
+
+    def model_ran(self, call: Call) -> None:
+        model, active = call.func, list(self._active.values())
+        self._active.clear()
+        if not model.training:
+            self.checked = "Nothing dropped values in eval mode."
+            self._check_dropout(model, [each for each in active if each[1].op in DROPPING])
+        elif not torch.is_grad_enabled():
+            self.checked = self.checked or "No result of dropout or batch statistics was a metric."
+            if in_mode := [module for module, _, _ in active if module.training]:
+                self._suspect(call, in_mode[0])
+
+    def _check_dropout(
+        self, model: nn.Module, active: list[tuple[nn.Module, FunctionCall, Site]]
+    ) -> None:
+        # A layer that was set to train on its own is deliberate, as for Monte Carlo dropout.
+        reached = set(map(id, model.modules())) if active else set()
+        for module, call, site in active:
+            if self.has_failed_at(site) or (module.training and id(module) in reached):
+                continue
+            message = f"{call.op} drops {call.kwargs['rate']:.0%} of its values in eval mode."
+            remedy = "Pass training=self.training."
+            if module.training:
+                message += f" eval() cannot reach this {type(module).__name__}: no model holds it."
+                remedy = "Make it an attribute of the model in __init__, or put it in a ModuleList."
+            elif call.op == "scaled_dot_product_attention":
+                remedy = "Pass dropout_p=p if self.training else 0.0."
+            self.fail(
+                "high", site, message, remedy, step=self.session.step, module=self.path(module)
+            )
+
+    def _suspect(self, call: Call, layer: nn.Module) -> None:
+        suspect = self._suspects.get(call.site)
+        if suspect is None:
+            name = f"{self.path(layer) or 'the model'} ({type(layer).__name__})"
+            suspect = self._suspects[call.site] = _Suspect(call.site, call.step, name)
+        suspect.calls += 1
+        for tensor in tensors_in(call.result):
+            self._derived[tensor] = suspect
+
+    def updated(self, applied: Applied) -> None:
+        self._active.clear()
+        self._derived.clear()
+
+    def review(self) -> None:
+        for suspect in self._suspects.values():
+            if suspect.was_read and not suspect.was_trained_on:
+                self.fail(
+                    "medium",
+                    suspect.site,
+                    f"The model ran {counted(suspect.calls, 'time')} without gradients but in "
+                    f"train mode, with {suspect.layer} active, and the script read the result. "
+                    "That is deliberate if it is a training metric, or sampling with dropout.",
+                    "Call model.eval() before the evaluation, and model.train() after it.",
+                    step=suspect.step,
+                    key=suspect,
+                )
+            else:
+                self.retract(suspect)
+
+
+def _is_active(call: FunctionCall) -> bool:
+    if call.op == "batch_norm":
+        return bool(call.kwargs.get("training")) and call.args[1] is not None
+    return call.op in DROPPING and drops(call)
+
+
+def _rate(call: FunctionCall) -> float:
+    return drop_rate(call) if call.op in DROPPING else 0.0

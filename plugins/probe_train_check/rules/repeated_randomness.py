@@ -1,0 +1,201 @@
+"""A shuffle that gives the same order in each epoch, or a seed that is set inside the loop."""
+
+import random
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, WeightedRandomSampler
+
+from probe_runner.observing import FunctionCall, Site
+from probe_runner.plugin import op_info
+from probe_train_check.facts.batches import Epoch, digest
+from probe_train_check.facts.gradients import Applied
+from probe_train_check.facts.marks import Marks, results
+from probe_train_check.facts.modes import DROPPING, drops
+from probe_train_check.rule import OCCURRENCES, Rule, listed
+
+# A smaller dataset can come in the same order twice by chance.
+MIN_SAMPLES = 16
+# The states are kept for this many updates after each seeding, and so many in all.
+UPDATES_AFTER_SEED = 4
+MAX_STATES = 256
+
+
+@dataclass
+class _Generator:
+    """One library's global generator. `states` maps a state to the first step that had it."""
+
+    name: str
+    read: Callable[[Applied], Hashable]
+    seeded_at: Site | None = None
+    updates_left: int = 0
+    previous: Hashable = None
+    states: dict[Hashable, int] = field(default_factory=dict)
+    repeats: list[tuple[int, int]] = field(default_factory=list)
+
+
+class RepeatedRandomness(Rule):
+    kind = "repeated_randomness"
+    purpose = "Each epoch is shuffled anew, and no seed makes training repeat its random numbers."
+    reason = "Fewer than two updates ran."
+    ops = None
+
+    def start(self) -> None:
+        self._torch = _Generator("torch", _torch_state)
+        self._optimizer: weakref.ref[torch.optim.Optimizer] | None = None
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._orders: dict[tuple[str | None, int | None], tuple[Hashable, int]] = {}
+        self._drawn: Marks[bool] = Marks()
+        self._trained_on_draw = False
+        numpy = _Generator("NumPy", lambda _: digest(np.random.get_state(legacy=False)))
+        python = _Generator("Python", lambda _: hash(random.getstate()[1]))
+        self._generators = [self._torch, numpy, python]
+        for owner, name, generator in [
+            (torch, "manual_seed", self._torch),
+            (torch.random, "manual_seed", self._torch),
+            (np.random, "seed", numpy),
+            (random, "seed", python),
+        ]:
+            self.loop.follow(owner, name, before=partial(self._seeded, generator))
+        # `fork_rng` ends with this, which undoes any seed inside it.
+        self.loop.follow(torch, "set_rng_state", before=lambda *_, **__: self._forget_draws())
+
+    def _seeded(self, generator: _Generator, *_: object, **__: object) -> None:
+        generator.seeded_at, generator.updates_left = self.session.site(), UPDATES_AFTER_SEED
+
+    def _forget_draws(self) -> None:
+        self._drawn.clear()
+        self._trained_on_draw = False
+
+    def function_ran(self, call: FunctionCall) -> None:
+        """Right after a seed, see whether random numbers are drawn and then trained on."""
+        if self._torch.updates_left < UPDATES_AFTER_SEED or self._trained_on_draw:
+            return
+        if _draws(call) or self._drawn.among(call):
+            self._drawn.pass_on(call, True)
+            self._trained_on_draw = torch.is_grad_enabled() and any(
+                x.requires_grad and not x.is_leaf for x in results(call)
+            )
+
+    def updated(self, applied: Applied) -> None:
+        if applied.update.optimizer not in self._optimizers:
+            # A new optimizer begins another run, as in a sweep, which may well repeat the last.
+            self._optimizers.add(applied.update.optimizer)
+            self._orders.clear()
+            for generator in self._generators:
+                generator.states.clear()
+        if self.loop.updates > 1:
+            self.checked = self.checked or "No seed brought back an earlier random state."
+        for generator in self._generators:
+            if generator.updates_left:
+                self._check_state(generator, applied)
+        self._forget_draws()
+
+    def _check_state(self, generator: _Generator, applied: Applied) -> None:
+        state, step = generator.read(applied), applied.update.step
+        # A state that stays the same is unused, unless a seed keeps bringing it back.
+        is_used = state != generator.previous or (
+            generator is self._torch and self._trained_on_draw
+        )
+        generator.previous, generator.updates_left = state, generator.updates_left - 1
+        if state in generator.states and is_used:
+            generator.repeats += [(generator.states[state], step)] * (
+                len(generator.repeats) < OCCURRENCES
+            )
+            if len(generator.repeats) == OCCURRENCES and not self._is_explained(generator):
+                self._report_seed(generator)
+        elif len(generator.states) < MAX_STATES:
+            generator.states.setdefault(state, step)
+
+    def _is_explained(self, generator: _Generator) -> bool:
+        """One helper often seeds all three generators, and that is one fault."""
+        has_high = any(each.severity == "high" for each in self.findings.values())
+        return has_high or ("seed" in self.findings and generator is not self._torch)
+
+    def _report_seed(self, generator: _Generator) -> None:
+        assert generator.seeded_at is not None
+        pairs = [f"step {later} as step {first}" for first, later in generator.repeats]
+        message = (
+            f"This seed makes training repeat {generator.name}'s random numbers: {listed(pairs)}."
+        )
+        if generator is not self._torch:
+            message += " That is deliberate if those steps are meant to get the same data."
+        self.fail(
+            "high" if generator is self._torch else "medium",
+            generator.seeded_at,
+            message,
+            "Seed once, before the loop. For fixed samples in an evaluation, use a generator of "
+            "its own, or torch.random.fork_rng().",
+            step=generator.repeats[0][1],
+            key="seed",
+        )
+
+    def batch_drawn(self, epoch: Epoch, batch: Any) -> None:
+        memo = epoch.memos.get(self)
+        if epoch.batches == 1:
+            memo = epoch.memos[self] = _shuffler(epoch.loader), []
+        if memo is None or memo[0] is None:
+            return
+        sampler, order = memo
+        if isinstance(sampler, DistributedSampler):
+            order[:] = order or [sampler.seed, sampler.epoch]
+        elif epoch.batches <= 2:
+            order.append(digest(batch))
+        if epoch.trained:
+            del epoch.memos[self]
+            self._check_order(epoch, sampler, tuple(order))
+
+    def _check_order(self, epoch: Epoch, sampler: Any, order: tuple[Hashable, ...]) -> None:
+        is_distributed = isinstance(sampler, DistributedSampler)
+        if not is_distributed and (order[0] == order[1] or len(sampler) < MIN_SAMPLES):
+            return
+        # A loader may be built anew for each epoch, so it is known by its line and its data.
+        place, identity = (epoch.site.file, epoch.site.line), (id(epoch.loader.dataset), order)
+        earlier, step = self._orders.get(place, (None, 0))
+        self._orders[place] = identity, epoch.step
+        if earlier is not None:
+            self.checked = "Each epoch is shuffled anew, and no seed brought back an earlier state."
+        if earlier != identity or any(each.severity == "high" for each in self.findings.values()):
+            return
+        epochs = f"The epochs from step {step} and from step {epoch.step} have the same order"
+        if is_distributed:
+            message = f"{epochs}: the DistributedSampler's epoch was {order[1]} in both."
+            remedy = "Call sampler.set_epoch(epoch) at the start of each epoch."
+            self.fail("high", epoch.site, message, remedy, step=epoch.step)
+        else:
+            was_seeded = self._torch.updates_left and getattr(sampler, "generator", None) is None
+            site = self._torch.seeded_at if was_seeded else None
+            message = (
+                f"{epochs}, although the DataLoader shuffles: its generator had the same state."
+            )
+            remedy = "Seed once, before the loop, or add the epoch's number to the seed."
+            self.fail("high", site or epoch.site, message, remedy, step=epoch.step, key="seed")
+
+
+def _shuffler(loader: DataLoader[Any]) -> object:
+    """The loader's sampler, inside any wrappers, if it shuffles."""
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    for _ in range(4):
+        if isinstance(sampler, DistributedSampler):
+            return sampler if sampler.shuffle else None
+        if isinstance(sampler, RandomSampler | WeightedRandomSampler):
+            return sampler
+        sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+    return None
+
+
+def _draws(call: FunctionCall) -> bool:
+    if call.op in DROPPING:
+        return drops(call)
+    return op_info(call.op, "Torch").random and call.kwargs.get("generator") is None
+
+
+def _torch_state(applied: Applied) -> Hashable:
+    devices = {each.device for each in applied.parameters if each.device.type != "cpu"}
+    states = [torch.get_device_module(each).get_rng_state(each) for each in devices]
+    return digest([torch.get_rng_state(), *states])

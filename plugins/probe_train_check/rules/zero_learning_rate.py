@@ -1,0 +1,71 @@
+"""A schedule that never leaves zero, or reaches it long before the end."""
+
+import weakref
+from dataclasses import dataclass
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from probe_runner.observing import Site
+from probe_train_check.facts.gradients import Applied
+from probe_train_check.rule import Rule, counted
+
+MIN_UPDATES = 10
+
+
+@dataclass
+class _Standstill:
+    """An optimizer's latest updates, all at a rate of 0."""
+
+    site: Site
+    step: int
+    from_start: bool
+    updates: int = 0
+
+
+class ZeroLearningRate(Rule):
+    kind = "zero_learning_rate"
+    purpose = f"No optimizer ends with {MIN_UPDATES} or more updates at a learning rate of 0."
+    reason = "No update had a rate above 0, and there were too few to tell that from a warm-up."
+
+    def start(self) -> None:
+        self._scheduled_at: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
+        self._latest: weakref.WeakKeyDictionary[Optimizer, _Standstill | None]
+        self._latest = weakref.WeakKeyDictionary()
+        self._standstills: dict[int, _Standstill] = {}
+        self.loop.follow(LRScheduler, "__init__", after=self._scheduler_built)
+
+    def _scheduler_built(self, _: None, scheduler: LRScheduler, *__: object, **___: object) -> None:
+        # A trainer's own wrapper around the optimizer may be what the scheduler was given.
+        optimizer = getattr(scheduler.optimizer, "optimizer", scheduler.optimizer)
+        self._scheduled_at[optimizer] = self.session.site()
+
+    def updated(self, applied: Applied) -> None:
+        optimizer = applied.update.optimizer
+        standstill = self._latest.get(optimizer)
+        if any(group.get("lr", 1) != 0 for group in optimizer.param_groups):
+            self.checked = "The learning rate is above 0."
+            self._standstills.pop(id(standstill), None)
+            self._latest[optimizer] = None
+            return
+        if standstill is None:
+            site = self._scheduled_at.get(optimizer, applied.site)
+            standstill = _Standstill(site, applied.update.step, optimizer not in self._latest)
+            self._latest[optimizer] = self._standstills[id(standstill)] = standstill
+        standstill.updates += 1
+
+    def review(self) -> None:
+        self.retract()
+        for each in self._standstills.values():
+            if each.updates < MIN_UPDATES:
+                continue
+            updates = counted(each.updates, "update")
+            if each.from_start:
+                message = f"The learning rate was 0 in all {updates}, so nothing was learnt."
+                remedy = "Call scheduler.step() after each optimizer.step(), and check the rate."
+            else:
+                message = (
+                    f"The learning rate was 0 in the last {updates}, from step {each.step} on."
+                )
+                remedy = "Give the schedule as many steps as scheduler.step() is called."
+            self.fail("high", each.site, message, remedy, step=each.step, count=each.updates)
