@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cpu
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
@@ -28,7 +29,7 @@ test-deepspeed: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m deepspeed
 
 benchmark: $(VENV)/.dev
-	$(BIN)/python benchmarks/run_all.py
+	$(BIN)/python benchmarks/run_all.py --device $(DEVICE)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -3,7 +3,8 @@
 Each row is a process of its own, started as a user would. They take turns, one step at a time, and
 a step is compared with the bare steps just before and after it: a shared machine's speed drifts by
 more than most of these overheads. The exit code is 1 if a task fails or changes the weights.
-msprobe is measured where it can be imported.
+msprobe is measured where it can be imported. An accelerator has no room for all the rows at once,
+so there each takes its turns with the bare run alone.
 
 The bare run and the other tools get the allocator settings that the command line gives a script, so
 that a ratio is the probe's own cost. One row shows the bare run without them.
@@ -24,7 +25,11 @@ from _harness import WORKLOADS, print_table, probe_command, run_workload
 
 from probe_runner.attach import ALLOCATOR
 
-MODELS = {"reference": [], "tiny": ["--width", "32", "--batch", "1"]}
+MODELS = {
+    "reference": "",
+    "tiny": "--width 32 --batch 1",
+    "124M": "--layers 12 --width 768 --heads 12 --vocabulary 50257 --length 1024 --bf16",
+}
 WARM_UP = 2
 SCRIPT = WORKLOADS / "in_turns.py"
 
@@ -116,20 +121,18 @@ def all_rows() -> list[Row]:
     ]
 
 
-def measure(rows: list[Row], model: str, rounds: int) -> Row:
-    """Fill in the rows, and return the bare run's."""
-    bare = Row("bare", [sys.executable, SCRIPT, "none"], ratios=[1.0])
-    steps = [*MODELS[model], "--steps", str(WARM_UP + rounds + 1)]
+def measure(rows: list[Row], bare: Row, flags: list[str], rounds: int) -> None:
+    """Fill in the rows, and add to the bare run's seconds."""
     with contextlib.ExitStack() as stack:
-        runners = [Runner(row, steps, stack) for row in rows]
-        pace = Runner(Row("bare", bare.command), [*MODELS[model], "--steps", "100000"], stack)
+        runners = [Runner(row, with_steps(flags, rounds), stack) for row in rows]
+        pace = Runner(bare, [*flags, "--steps", "100000"], stack)
         for runner in [*runners, pace]:
             runner.answer("ready")
             for _ in range(WARM_UP):
                 runner.step()
         bare.seconds.append(pace.step())
         for number in range(rounds):
-            print(f"{model}: round {number + 1} of {rounds}", file=sys.stderr)
+            print(f"{len(rows)} run(s): round {number + 1} of {rounds}", file=sys.stderr)
             for runner in runners:
                 runner.row.seconds.append(runner.step())
                 bare.seconds.append(pace.step())
@@ -140,8 +143,17 @@ def measure(rows: list[Row], model: str, rounds: int) -> Row:
         for runner in runners:
             runner.step()
             runner.finish()
-    bare.weights = run_workload([sys.executable, WORKLOADS / "gpt2_steps.py", *steps])["weights"]
-    return bare
+
+
+def with_steps(flags: list[str], rounds: int) -> list[str]:
+    return [*flags, "--steps", str(WARM_UP + rounds + 1)]
+
+
+def bare_weights(flags: list[str], runs: int) -> str:
+    """The digest of the bare run's weights. It is empty if the runs differ, as a GPU's may."""
+    command = [sys.executable, WORKLOADS / "gpt2_steps.py", *flags]
+    digests = {run_workload(command)["weights"] for _ in range(runs)}
+    return digests.pop() if len(digests) == 1 else ""
 
 
 def cells(row: Row, bare: Row) -> list[str]:
@@ -150,6 +162,7 @@ def cells(row: Row, bare: Row) -> list[str]:
         low, _, high = statistics.quantiles(row.ratios)
         spread = f"{low:.2f} to {high:.2f}"
     weights = "same" if row.weights == bare.weights else "CHANGED"
+    weights = weights if bare.weights else "bare runs differ"
     step = f"{1e3 * statistics.median(row.seconds):.0f} ms"
     return [row.name, step, f"{ratio:.2f}x", spread, weights]
 
@@ -157,20 +170,27 @@ def cells(row: Row, bare: Row) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", default=[""], help="parts of names: 'tensor_check L1'")
-    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument(
+        "--models", nargs="+", choices=MODELS, help="124M on an accelerator, else the rest"
+    )
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=40, help="timed steps for each row")
     args = parser.parse_args()
 
-    sound = True
-    for model in args.models:
+    sound, on_cpu, rounds = True, args.device == "cpu", max(args.rounds, 2)
+    for model in args.models or (["reference", "tiny"] if on_cpu else ["124M"]):
         rows = [row for row in all_rows() if any(part in row.name for part in args.rows)]
         if not rows:
             parser.error(f"--rows matches none of: {'; '.join(row.name for row in all_rows())}")
-        bare = measure(rows, model, max(args.rounds, 2))
-        print(f"The {model} model, `{' '.join(['gpt2_steps.py', *MODELS[model]])}`:\n")
+        flags = MODELS[model].split() + ([] if on_cpu else ["--device", args.device])
+        bare = Row("bare", [sys.executable, SCRIPT, "none"], ratios=[1.0])
+        bare.weights = bare_weights(with_steps(flags, rounds), 1 if on_cpu else 2)
+        for group in [rows] if on_cpu else [[row] for row in rows]:
+            measure(group, bare, flags, rounds)
+        print(f"The {model} model, `{' '.join(['gpt2_steps.py', *flags])}`:\n")
         columns = ["run", "step", "ratio", "quartiles", "weights"]
         print_table(columns, [cells(row, bare) for row in (bare, *rows)])
-        sound &= all(row.weights == bare.weights for row in rows if row.ours)
+        sound &= not bare.weights or all(row.weights == bare.weights for row in rows if row.ours)
     sys.exit(0 if sound else 1)
 
 

@@ -9,9 +9,12 @@ from importlib import metadata
 from pathlib import Path
 
 import psutil
+import torch
 from _harness import FOLDER, print_table
 
-PACKAGES = ("probe-runner", "torch", "numba", "transformers", "mindstudio-probe")
+PACKAGES = ("probe-runner", "torch", "numba", "triton", "transformers", "mindstudio-probe")
+# These take `--device`. The others measure what only the host does.
+ON_A_DEVICE = ["overhead", "summary_speed"]
 
 
 def processor() -> str:
@@ -19,6 +22,15 @@ def processor() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, platform.processor() or platform.machine())
+
+
+def device_name(device: str) -> str:
+    try:
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).partition("\n")[0]
+        sys.exit(f"The device {device} cannot be used here ({reason}). Try cpu.")
+    return getattr(torch.get_device_module(device), "get_device_name", str)(device)
 
 
 def version(package: str) -> str:
@@ -41,15 +53,18 @@ def describe_machine() -> list[tuple[str, str]]:
 def main() -> None:
     scripts = [path.stem for path in sorted(FOLDER.glob("[!_]*.py")) if path.stem != "run_all"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", default=scripts, choices=scripts)
-    chosen = parser.parse_args().only
+    parser.add_argument("--only", nargs="+", choices=scripts)
+    parser.add_argument("--device", default="cpu", help="such as cuda or mps")
+    args = parser.parse_args()
+    chosen = args.only or (scripts if args.device == "cpu" else ON_A_DEVICE)
 
     print("## Hardware and versions\n")
-    print_table(["part", "value"], describe_machine())
+    print_table(["part", "value"], [*describe_machine(), ("device", device_name(args.device))])
     failed = []
     for name in chosen:
         print(f"## `python benchmarks/{name}.py`\n", flush=True)
-        if subprocess.run([sys.executable, FOLDER / f"{name}.py"]).returncode:
+        flags = ["--device", args.device] if name in ON_A_DEVICE else []
+        if subprocess.run([sys.executable, FOLDER / f"{name}.py", *flags]).returncode:
             failed.append(name)
         print(flush=True)
     if failed:

@@ -20,9 +20,9 @@ def under_msprobe(train_step, level):
     Path("msprobe.json").write_text(json.dumps({**config, "statistics": statistics}))
     debugger = PrecisionDebugger(config_path="msprobe.json")
 
-    def step(model, optimizer, batch):
+    def step(model, optimizer, args):
         debugger.start(model=model)
-        train_step(model, optimizer, batch)
+        train_step(model, optimizer, args)
         debugger.stop()
         debugger.step()
 
