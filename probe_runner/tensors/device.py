@@ -137,10 +137,17 @@ class DeviceReader:
             while batch is None or (row := batch.add(view, start)) is None:
                 if batch is not None and batch.memory is not None:
                     batch.computed()
-                memory = tensor.new_empty(self._piece_size + 2 * SLOTS, dtype=dtype)
-                batch = self._batches[key] = Batch(stream, memory=memory)
+                batch = self._batches[key] = self._new_batch(*key)
             yield batch, row
             start += view.numel()
+
+    def _new_batch(
+        self, device: torch.device, stream: torch.Stream | None, dtype: torch.dtype
+    ) -> Batch:
+        # A tensor that is made in inference mode could not be written to outside it.
+        with torch.inference_mode(False):
+            size = self._piece_size + 2 * SLOTS  # A piece may begin and end inside a block.
+            return Batch(stream, memory=torch.empty(size, dtype=dtype, device=device))
 
 
 def finish(pending: Sequence[PendingSummary]) -> list[Summary]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from probe_runner.tensors.pieces import pieces, with_float64
+from probe_runner.tensors.pieces import piece_size, pieces, with_float64
 
 _vector_norm = torch.linalg.vector_norm
 # A CPU's dot reads faster than vector_norm, but needs a second call to flatten, which pays from
@@ -76,7 +76,7 @@ def _norm_on_device(values: torch.Tensor) -> torch.Tensor:
     if values.dtype is torch.float16 and values.is_cuda:
         # CUDA converts each value as it reads it. Other devices would convert the whole first.
         return _vector_norm(values, dtype=torch.float32)
-    parts = pieces(values) if values.numel() else [values]
+    parts = pieces(values) if values.numel() > piece_size(values) else [values]
     return _joined([_vector_norm(real_values(each).float()) for each in parts])
 
 

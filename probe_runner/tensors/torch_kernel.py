@@ -135,7 +135,7 @@ def _hash(values: Tensor, layout: "_Layout", all_finite: bool) -> Tensor:
     else:
         terms = (bits & _HALF).mul_(keys[::2][slots])
         terms += (bits >> 32).bitwise_and_(_HALF).mul_(keys[1::2][slots])
-    totals = terms.mul_(layout.block_keys).sum(1)
+    totals = layout.keyed_sums(terms)
     return torch.stack([totals >> 32, totals & _HALF], dim=1).double()
 
 
@@ -153,13 +153,16 @@ class _Blocks:
         lines = [keys, _sign_offsets(keys), owners, first, first + lengths[owners]]
         packed = _sent(np.concatenate([*lines, sizes]), device)
         *columns, self._sizes = packed.split([len(owners)] * len(lines) + [len(runs)])
-        block_keys, self._sign_offsets, self._owners, begin, end = columns
-        self.block_keys = block_keys[:, None]
+        self._block_keys, self._sign_offsets, self._owners, begin, end = columns
         slots = _tables(device)[2]
         self._padding = (slots < begin[:, None]).logical_or_(slots >= end[:, None])
 
     def padded_with(self, values: Tensor, fill: float) -> Tensor:
         return values.masked_fill(self._padding, fill)
+
+    def keyed_sums(self, terms: Tensor) -> Tensor:
+        """Each line's sum, with every term multiplied by its block's key."""
+        return terms.sum(1) * self._block_keys
 
     def merge(self, lines: Tensor, how: str) -> Tensor:
         """Reduce the lines of each run to one."""
@@ -182,10 +185,13 @@ class _Scattered:
 
     def __init__(self, positions: Tensor) -> None:
         self.slots = positions % SLOTS
-        self.block_keys = scramble(positions // SLOTS) | 1
+        self._block_keys = scramble(positions // SLOTS) | 1
 
     def padded_with(self, values: Tensor, fill: float) -> Tensor:
         return values
+
+    def keyed_sums(self, terms: Tensor) -> Tensor:
+        return (terms * self._block_keys).sum(1)
 
     def merge(self, lines: Tensor, how: str) -> Tensor:
         return lines
@@ -195,7 +201,7 @@ class _Scattered:
 
     def sketch(self, values: Tensor) -> Tensor:
         signs = _tables(values.device)[1]
-        return _fold(signs[_sign_offsets(self.block_keys) + self.slots] * values, self.slots)
+        return _fold(signs[_sign_offsets(self._block_keys) + self.slots] * values, self.slots)
 
 
 _Layout = _Blocks | _Scattered

@@ -68,6 +68,15 @@ def test_a_summary_is_of_the_values_that_the_tensor_had_when_it_began(device):
     assert queue.finish([begun])[0].norm == 2
 
 
+@pytest.mark.parametrize("first", [True, False])
+def test_a_batch_serves_tensors_from_inside_and_outside_inference_mode(device, first):
+    queue, begun = ReadingQueue(), []
+    for inference in (first, not first):
+        with torch.inference_mode(inference):
+            begun.append(queue.summary(torch.ones(4, device=device).int()))
+    assert [each.norm for each in queue.finish(begun)] == [2, 2]
+
+
 def test_summaries_from_two_streams_are_fetched_without_a_race(device, stand_in):
     queue = ReadingQueue()
     with stand_in.counting() as counts:
