@@ -11,6 +11,8 @@ from probe_runner import load_run
 from probe_runner.cli import main
 from support import CASES, ROOT, cli, probed
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 
 def test_damaged_data_leaves_the_report_as_it_is(capfd):
     run = probed("grad_probe", CASES / "gradients" / "detached_branch.py")

@@ -9,6 +9,8 @@ from torch import nn
 
 from support import WORKLOADS, cli, latest, probed, run_script
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 SCRIPTS = Path(__file__).parent / "scripts"
 
 
@@ -28,7 +30,9 @@ def test_training_loops_are_unchanged_and_their_faults_found(script, op, module)
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_hydra_app_with_loader_workers_and_compile(start):
+def test_hydra_app_with_loader_workers_and_compile(start, request):
+    if start == "fork":  # This one checks the hooks that wait for torch and its compiler to load.
+        request.getfixturevalue("cold")
     script = SCRIPTS / "hydra_workers.py"
     result = cli("--", script, f"+start={start}", "hydra.job.chdir=true", "hydra.run.dir=own")
     assert result.returncode == 1, result.stderr

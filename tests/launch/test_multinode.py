@@ -11,6 +11,8 @@ from probe_runner.launch import multinode
 from probe_runner.launch.request import Request
 from support import latest, write_script
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 WAIT_FOR_GO = """
     import pathlib, sys, time
     print("node", sys.argv[1])

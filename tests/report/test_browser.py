@@ -224,6 +224,7 @@ def test_the_top_says_what_was_run_and_a_heatmap_is_a_picture(opened, stored):
     assert page.locator("svg image").first.evaluate(size) == [3, 2]
 
 
+@pytest.mark.usefixtures("warm")
 def test_a_failing_op_check_counts_what_failed_and_what_was_skipped(opened):
     script = write_script("""
         from probe_op_check.suite import Suite, Tensor

@@ -10,6 +10,8 @@ import pytest
 from probe_runner import load_run
 from support import ROOT, cli, latest, write_script
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 EXAMPLE = ROOT / "examples" / "zero_check"
 
 DEAD_RELU = """

@@ -7,6 +7,8 @@ from probe_runner.results.ignoring import Ignores
 from support import CASES, latest, probed
 from support.recorder import observed_by
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 LIBRARY = "/env/site-packages/lib/layer.py"
 STACK = [(LIBRARY, 7, "forward"), ("/src/net/model.py", 12, "forward"), ("/src/run.py", 3, "main")]
 

@@ -10,6 +10,8 @@ from probe_runner.cli import main
 from probe_runner.job import hooks
 from support import CASES, ROOT, latest, probed, run_script
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 TRUTH = json.loads((CASES / "nonfinite" / "truth.json").read_text())
 DETACHED = CASES / "gradients" / "detached_branch.py"
 UNSTABLE = CASES / "unstable" / "sensor_model.py"

@@ -12,6 +12,8 @@ from probe_runner import UsageError
 from probe_runner.cli import main
 from support import cli, latest, probed
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 
 def copied(run, name="copy"):
     return Path(shutil.copytree(run, name))

@@ -11,6 +11,8 @@ from probe_runner import UsageError
 from probe_runner.plugin import load_run
 from support import CASES, cli, probed, run_script
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 SENSOR = CASES / "unstable" / "sensor_model.py"
 HILBERT = 1 / (torch.arange(8.0)[:, None] + torch.arange(8.0) + 1)
 

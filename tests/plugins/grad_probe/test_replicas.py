@@ -12,6 +12,8 @@ from probe_runner.job.hooks import load_plugin
 from support import cli
 from support.gradient_models import compared, mlp, train, verdicts, watch
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 HEALTHY = ["ddp", "ignoring", "fsdp", "tp", "by_hand", "own", "local_sgd"]
 FAULTY = ["tampered", "nudged", "forgotten"]
 

@@ -15,6 +15,8 @@ from probe_tensor_check.options import Options
 from probe_tensor_check.records import count_lost
 from support import CASES, cli, latest, probed, write_script
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 LEVELS = ["L0", "L1", "L2", "mix"]
 
 

@@ -49,7 +49,8 @@ def report_exit(connection, worker):
     def kill_when_abandoned():
         with contextlib.suppress(OSError):
             connection.recv(1)
-        os.kill(worker, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(worker, signal.SIGKILL)
 
     threading.Thread(target=kill_when_abandoned, daemon=True).start()
     with contextlib.suppress(OSError):
