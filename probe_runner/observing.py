@@ -1,6 +1,6 @@
 """What a plugin may import to watch a run and read its tensors. Importing it loads torch."""
 
-from probe_runner.capture.events import Call, FunctionCall, MasterCopy, Update
+from probe_runner.capture.events import Call, FunctionCall, MasterCopy, Update, wait_for_copy
 from probe_runner.capture.sites import Site
 from probe_runner.job.session import Session
 from probe_runner.replay.call import Rerun, Skip
@@ -39,5 +39,6 @@ __all__ = [
     "summarize",
     "tensors_in",
     "unobserved",
+    "wait_for_copy",
     "write_count",
 ]

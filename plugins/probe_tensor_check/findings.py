@@ -68,6 +68,19 @@ class FaultFinder:
             fault, operand = (outputs if made else inputs)[category]
             self._judge(record, fault, operand, made)
 
+    def device_failed(self, call: Call) -> None:
+        """`call` is the last one that was launched. The readings of its step are lost."""
+        finding = Finding.at(
+            call, "high", "device_error",
+            f"The device failed in or before {call.op}, with the step's summaries still on it.",
+            seq=0, made_here=True,
+            cause="A kernel tripped an assert: an index out of range, or a NaN given to a loss.",
+            remedy="task.mode=abort reads each call at once, and stops at the first NaN.",
+        )  # fmt: skip
+        if "device_error" not in self._findings:
+            self._findings["device_error"] = finding
+            self._session.report(finding)
+
     def end_step(self) -> None:
         self._grades.clear()
         self._last_neg_inf = None
@@ -82,7 +95,7 @@ class FaultFinder:
         self._remember(call, fault)
         if fault is NEG_INF and made and is_new:
             self._last_neg_inf = call
-        aborts = self._aborts(call, fault, made)
+        aborts = self._aborts(record, fault, made)
         if key not in self._findings and (aborts or (is_new and self._has_room(fault))):
             self._findings[key] = self._finding(record, fault, operand, made)
         if (finding := self._findings.get(key)) is None:
@@ -105,11 +118,11 @@ class FaultFinder:
             key = (name, fault.category)
             self._grades[key] = max(self._grades.get(key, 0), fault.grade)
 
-    def _aborts(self, call: Call, fault: Fault, made: bool) -> bool:
+    def _aborts(self, record: CallRecord, fault: Fault, made: bool) -> bool:
         """-Inf stops the run where it is computed, and not where a mask is built or applied."""
         if self._options.mode != "abort" or self._stopped:
             return False
-        return fault is not NEG_INF or (made and not _has_infinite_argument(call))
+        return fault is not NEG_INF or (made and not record.has_infinite_argument)
 
     def _has_room(self, fault: Fault) -> bool:
         kept = sum(each.severity == fault.severity for each in self._findings.values())
@@ -162,6 +175,8 @@ def _worst(operands: list[Operand]) -> Worst:
 
 
 def _affected(fault: Fault, operand: Operand) -> int:
+    if fault.category == "non_finite" and operand.excused:
+        return 0
     summary = operand.summary
     overflow, underflow = operand.lost or (0, 0)
     counts = {
@@ -188,7 +203,7 @@ def _given_neg_inf(record: CallRecord) -> bool:
     return any(each.summary.num_neg_inf for each in record.inputs if is_flagged(each))
 
 
-def _has_infinite_argument(call: Call) -> bool:
+def has_infinite_argument(call: Call) -> bool:
     arguments = leaves((call.args, call.kwargs))
     return any(isinstance(value, float) and math.isinf(value) for _, value in arguments)
 

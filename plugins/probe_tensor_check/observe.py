@@ -2,13 +2,15 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch.nn import Parameter
 
-from probe_runner.observing import Call, Session, Summary, readable
-from probe_tensor_check.findings import FaultFinder, is_flagged
+from probe_runner.observing import Call, Session, Summary, readable, wait_for_copy
+from probe_tensor_check.findings import FaultFinder, has_infinite_argument, is_flagged
+from probe_tensor_check.formulas import Formulas, formula_of
 from probe_tensor_check.options import Options
 from probe_tensor_check.records import (
     COLUMNS,
@@ -40,6 +42,7 @@ def observe(session: Session, options: Options) -> Iterator[None]:
     session.subscribe(
         before_call=recorder.before_call,
         after_call=recorder.after_call,
+        after_backward=recorder.after_backward,
         step_end=recorder.step_end,
         before_update=recorder.reuse.before_update,
         after_update=recorder.reuse.after_update,
@@ -50,6 +53,12 @@ def observe(session: Session, options: Options) -> Iterator[None]:
         recorder.close()
 
 
+@dataclass(slots=True)
+class _Memo:
+    formula: Hashable | None
+    inputs: list[Operand]
+
+
 class CallRecorder:
     def __init__(self, session: Session, options: Options) -> None:
         self._session = session
@@ -57,9 +66,10 @@ class CallRecorder:
         self._target = options.target_dtype if options.mode == "overflow" else None
         self._table = session.table("records", COLUMNS)
         self.reuse = SummaryReuse(session)
-        self._uninitialized = UninitializedMemory()
+        self._uninitialized = UninitializedMemory(session)
         self._saver = Saver(session, options) if options.save_tensors else None
         self._faults = FaultFinder(session, options)
+        self._formulas = Formulas(session)
         self._sums = SumTables(session)
         self._seq = itertools.count()
         self._waiting: list[CallRecord] = []
@@ -69,26 +79,43 @@ class CallRecorder:
     def before_call(self, call: Call) -> None:
         """Inputs are read now, because the call may overwrite them."""
         self.reuse.before_call(call)
-        call.memo = self._read_all(call, call.inputs)
+        call.memo = memo = _Memo(formula_of(call, self._session), [])
+        if self._mode == "abort":
+            self._judge(self._formulas.release(unless=memo.formula))
+        memo.inputs = self._read_all(call, call.inputs)
         self._unfinished = call
-        flag_overwritten(call, call.memo)
+        flag_overwritten(call, memo.inputs)
 
     def after_call(self, call: Call) -> None:
-        inputs, call.memo = call.memo or [], None
+        memo = call.memo or _Memo(None, [])
+        inputs, memo.inputs = memo.inputs, []
         self._unfinished = call.parent
+        wait_for_copy(call)
         self.reuse.after_call(call)
         tracking = self._uninitialized.in_use
         self._uninitialized.update(call, tracking and any(each.uninitialized for each in inputs))
         outputs = self._read_all(call, call.outputs)
         self.reuse.call_recorded()
-        self._waiting.append(CallRecord(next(self._seq), call, inputs, outputs))
+        record = CallRecord(next(self._seq), call, inputs, outputs, memo.formula)
+        record.has_infinite_argument = self._mode == "abort" and has_infinite_argument(call)
+        self._waiting.append(record)
         # A view waits for the next call, which may show that it was only made to be overwritten.
         patient = self._waits_for_device or only_views(call)
         if self._mode == "abort" or len(self._waiting) >= (MAX_WAITING if patient else SHORT_WAIT):
             self._write_waiting()
+        # An abort waits for a formula's end only in a backward, and for a constant such as a mask.
+        held = self._formulas.first_held if self._mode == "abort" else None
+        if held is not None and held.phase == "forward" and held.info.role == "compute":
+            self._judge(self._formulas.release())
+
+    def after_backward(self) -> None:
+        if self._mode == "abort":
+            self._judge(self._formulas.release())
 
     def step_end(self, step: int) -> None:
         self._write_waiting()
+        self._judge(self._formulas.release())
+        self._formulas.end_step()
         self._faults.end_step()
         self._sums.write_if_due()
         if self._saver is not None:
@@ -106,8 +133,8 @@ class CallRecorder:
         """Record the inputs of the calls that raised, since a bad value may be why they did."""
         call = self._unfinished
         while call is not None:
-            if call.memo:
-                self._waiting.append(CallRecord(next(self._seq), call, call.memo, []))
+            if call.memo and call.memo.inputs:
+                self._waiting.append(CallRecord(next(self._seq), call, call.memo.inputs, []))
             call = call.parent
 
     def _read_all(self, call: Call, slots: list[tuple[str, torch.Tensor]]) -> list[Operand]:
@@ -134,8 +161,11 @@ class CallRecorder:
         self, call: Call, operand: Operand, tensor: torch.Tensor, values: torch.Tensor
     ) -> None:
         if self._uninitialized.in_use and self._uninitialized.touches(values):
-            operand.summary, operand.uninitialized = blank_summary(values), True
-            return
+            operand.uninitialized = True
+            operand.unless_changed = self._uninitialized.open_questions(values)
+            if not operand.unless_changed:
+                operand.summary = blank_summary(values)
+                return
         operand.summary = self.reuse.summarize(tensor)
         if self._saver is not None:
             sparse = tensor.layout is not torch.strided and not tensor.is_nested
@@ -152,17 +182,27 @@ class CallRecorder:
 
     def _write_waiting(self) -> None:
         records, self._waiting = self._waiting, []
-        self._complete([each for record in records for each in record.inputs + record.outputs])
+        try:
+            self._complete([each for record in records for each in record.inputs + record.outputs])
+        except torch.AcceleratorError:
+            launched = [each.call for each in records if each.outputs] or [records[-1].call]
+            self._faults.device_failed(launched[-1])
+            raise
         flag_views_of_overwritten(records)
         for record in records:
             operands = record.inputs + record.outputs
+            self._judge(self._formulas.release(unless=record.formula))
             if any(map(is_flagged, operands)):
-                self._faults.consider(record)
+                self._judge(self._formulas.add(record))
             if self._mode != "all":
                 operands = [each for each in operands if each.saved or is_flagged(each)]
             for row in record.rows(operands):
                 self._table.append(row)
             self._sums.add(record)
+
+    def _judge(self, records: list[CallRecord]) -> None:
+        for record in records:
+            self._faults.consider(record)
 
     def _complete(self, operands: list[Operand]) -> None:
         """Fetch what waits on a device."""
@@ -171,7 +211,17 @@ class CallRecorder:
             summaries = self._session.readings.finish([each.summary for each in pending])
             for operand, summary in zip(pending, summaries, strict=True):
                 operand.summary = summary
+        for operand in operands:
+            if operand.unless_changed:
+                self._settle(operand)
         counted = [each for each in operands if each.lost is not None]
         counts = self._session.readings.fetch([each.lost for each in counted])
         for operand, lost in zip(counted, counts, strict=True):
             operand.lost = lost.tolist()
+
+    def _settle(self, operand: Operand) -> None:
+        """Now it shows whether a kernel wrote to the memory through its address."""
+        pairs = map(self._session.readings.finish, operand.unless_changed)
+        operand.uninitialized = all(then.hash == now.hash for then, now in pairs)
+        if operand.uninitialized:
+            operand.summary = blank_summary(operand.summary)

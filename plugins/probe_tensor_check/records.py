@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,14 @@ class Operand:
     uninitialized: bool = False
     saved: str | None = None
     lost: Any = None
+    excused: bool = False  # Its NaN and Inf stay inside one of torch's formulas.
+    # On a device, it is `uninitialized` only if the two summaries of each pair turn out equal.
+    unless_changed: Sequence[tuple[Any, Any]] = ()
+
+    @property
+    def is_non_finite(self) -> bool:
+        bad = self.summary.num_nan or self.summary.num_inf
+        return bool(bad) and not (self.uninitialized or self.excused)
 
     def columns(self) -> tuple[Any, ...]:
         overflow, underflow = self.lost or (None, None)
@@ -51,6 +60,8 @@ class CallRecord:
     call: Call
     inputs: list[Operand]
     outputs: list[Operand]
+    formula: Hashable | None = None
+    has_infinite_argument: bool = False  # Known only in `mode=abort`.
 
     def rows(self, operands: list[Operand]) -> list[tuple[Any, ...]]:
         call, site = self.call, self.call.site
@@ -62,13 +73,10 @@ class CallRecord:
         return [head + operand.columns() + operand.summary for operand in operands]
 
 
-def blank_summary(values: torch.Tensor) -> Summary:
+def blank_summary(like: torch.Tensor | Summary) -> Summary:
     """Stands for unwritten memory, so that two equal runs have equal records."""
-    dtype = dtype_info(values.dtype).name
-    shape, counts, statistics = tuple(values.shape), (0, 0, 0, 0), (None, None, None, None)
-    return Summary(
-        str(values.device), dtype, shape, values.numel(), *counts, *statistics, "", bytes(256)
-    )
+    kind = str(like.device), dtype_info(like.dtype).name, tuple(like.shape), math.prod(like.shape)
+    return Summary(*kind, 0, 0, 0, 0, None, None, None, None, "", bytes(256))
 
 
 def count_lost(values: torch.Tensor, target_dtype: str) -> torch.Tensor | None:

@@ -1,12 +1,21 @@
 """Follows memory from `torch.empty` until it is written, so that its garbage is never judged."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from probe_runner.observing import Call, StorageMap, readable, summarize, unobserved, write_count
+from probe_runner.observing import (
+    Call,
+    Session,
+    StorageMap,
+    readable,
+    summarize,
+    unobserved,
+    write_count,
+)
 from probe_runner.plugin import parse_slot
 from probe_tensor_check.records import CallRecord, Operand
 
@@ -19,16 +28,23 @@ _INDEXED = {
 
 @dataclass
 class _Memory:
-    """`pending` marks the elements not yet written, and is None while that is all of them."""
+    """`pending` marks the elements not yet written, and is None while that is all of them.
+
+    Comparing a device's `contents` would need a wait, so that is left to whoever asks. A copy
+    inherits the `questions` about its source.
+    """
 
     fingerprint: object
+    contents: Any
     pending: torch.Tensor | None = None
+    questions: Sequence[tuple[Any, Any]] = ()
 
 
 class UninitializedMemory:
     """When in doubt, memory counts as written: a false alarm is better than a hidden NaN."""
 
-    def __init__(self) -> None:
+    def __init__(self, session: Session) -> None:
+        self._summarize = session.readings.summary
         self._memories: StorageMap[_Memory] = StorageMap()
         self.in_use = False
 
@@ -44,8 +60,26 @@ class UninitializedMemory:
             return memory.pending is None or bool(_marks(memory, values).any())
         return False
 
+    def open_questions(self, values: torch.Tensor) -> list[tuple[Any, Any]]:
+        """Pairs of begun summaries. If two differ, the memory was written after all."""
+        memory = self._memories.get(values)
+        if memory is None:
+            return []
+        own = [] if values.is_cpu else [(memory.contents, self._summarize(_whole(values)))]
+        return [*memory.questions, *own]
+
+    def _as_it_is(self, values: torch.Tensor) -> _Memory:
+        contents = None if values.is_cpu else self._summarize(_whole(values))
+        return _Memory(_fingerprint(values), contents)
+
     def update(self, call: Call, read_unwritten: bool) -> None:
         """Take note of what a finished call allocated and wrote."""
+        for values in _unused_seeds(call):
+            self._memories[values], self.in_use = self._as_it_is(values), True
+        # A custom kernel's results are written, even with the values that the memory held before.
+        for values in _plain(call.outputs) if call.custom and self.in_use else ():
+            if call.kind != "module" and not values.is_cpu:
+                self._memories.pop(values)
         if not (read_unwritten or _allocates(call)) or call.kind == "module":
             return
         if call.collective:
@@ -53,7 +87,7 @@ class UninitializedMemory:
                 self._memories.pop(values)
         for values in _plain(call.outputs) if call.func is not None else ():
             if _allocates(call):
-                self._memories[values] = _Memory(_fingerprint(values))
+                self._memories[values] = self._as_it_is(values)
             elif call.info.role == "copy":
                 self._copy_marks(_plain(call.inputs)[0], values)
             elif _writes_values(call) or self._changed(values):
@@ -69,7 +103,8 @@ class UninitializedMemory:
         old = self._memories.get(source)
         if old is None or copy in self._memories or not self.touches(source):
             return
-        new = _Memory(_fingerprint(copy))
+        new = self._as_it_is(copy)
+        new.questions = self.open_questions(source)
         with _marking():
             if old.pending is not None:
                 _marks(new, copy).copy_(_marks(old, source).reshape(copy.shape))
@@ -83,7 +118,8 @@ class UninitializedMemory:
         with _marking():
             _repeat_write(call, _marks(memory, values))
             if memory.pending is not None and memory.pending.any():
-                self._memories[values] = _Memory(_fingerprint(values), memory.pending)
+                new = self._memories[values] = self._as_it_is(values)
+                new.pending, new.questions = memory.pending, memory.questions
 
 
 def flag_overwritten(call: Call, inputs: list[Operand]) -> None:
@@ -95,7 +131,8 @@ def flag_overwritten(call: Call, inputs: list[Operand]) -> None:
     else:
         return
     for operand in inputs:
-        operand.uninitialized |= parse_slot(operand.slot).key.partition(".")[0] in ignored
+        if parse_slot(operand.slot).key.partition(".")[0] in ignored:
+            operand.uninitialized, operand.unless_changed = True, ()
 
 
 def flag_views_of_overwritten(records: list[CallRecord]) -> None:
@@ -120,6 +157,13 @@ def _allocates(call: Call) -> bool:
     return call.info.role == "allocate" and not call.info.in_place  # `resize_` keeps old values.
 
 
+def _unused_seeds(call: Call) -> list[torch.Tensor]:
+    """An attention kernel returns its generator's state, and writes that only with dropout."""
+    if not (call.info.side_results and call.info.contracts and call.kind == "kernel"):
+        return []
+    return [each for each in _plain(call.outputs) if not each.is_floating_point()]
+
+
 def _writes_values(call: Call) -> bool:
     """Ops such as `t_`, `resize_` and `share_memory_` are in place, and yet write no value."""
     return bool(call.written) and call.info.role not in ("view", "allocate", "manage")
@@ -130,11 +174,14 @@ def _plain(slots: list[tuple[str, torch.Tensor]]) -> list[torch.Tensor]:
 
 
 def _fingerprint(values: torch.Tensor) -> object:
-    storage = values.untyped_storage()
-    if not values.is_cpu:
-        return storage.data_ptr(), write_count(values)
+    if values.is_cpu:
+        return summarize(_whole(values)).hash
+    return values.untyped_storage().data_ptr(), write_count(values)
+
+
+def _whole(values: torch.Tensor) -> torch.Tensor:
     with unobserved():
-        return summarize(values.as_strided([storage.nbytes() // values.itemsize], [1], 0)).hash
+        return values.as_strided([values.untyped_storage().nbytes() // values.itemsize], [1], 0)
 
 
 def _marks(memory: _Memory, values: torch.Tensor) -> torch.Tensor:

@@ -229,3 +229,15 @@ def result_slots(result: Any) -> Slots:
     if isinstance(result, torch.Tensor):
         return [("output.0", result)]
     return slots("output", result)
+
+
+def wait_for_copy(call: Call) -> None:
+    """A `non_blocking` copy to the host returns before its values have arrived."""
+    info, result = call.info, call.result
+    if info.role not in ("copy", "fill") or not isinstance(result, torch.Tensor):
+        return
+    flags = (call.kwargs.get("non_blocking"), *call.args[2:])
+    if result.is_cpu and any(flag is True for flag in flags):
+        for device in {tensor.device for _, tensor in call.inputs if not tensor.is_cpu}:
+            if device.type != "meta":
+                torch.accelerator.current_stream(device).synchronize()

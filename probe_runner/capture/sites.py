@@ -86,6 +86,14 @@ class SiteFinder:
         started = self._backward
         return started is not None and started[0] != threading.get_ident() and _graph_task() != -1
 
+    def instruction(self) -> tuple[int, int] | None:
+        """Tells the call that the user's code is making from the others on the same line."""
+        frame: FrameType | None = sys._getframe(2)
+        for of_a_task in (True, False):  # The task's own frames come first, then the core's.
+            while frame and (_user_files[frame.f_code.co_filename] is not None) == of_a_task:
+                frame = frame.f_back
+        return None if frame is None else (id(frame.f_code), frame.f_lasti)
+
     def inside(self, code: CodeType) -> Site | None:
         """The current site, or None if no user code has been entered since `code` was."""
         return self.here() if self._frames(code) else None

@@ -87,6 +87,10 @@ class Session:
         """Where the user's code is now. The frames of the task's own handler are left out."""
         return self._tracker.sites.outside(self._tracker.bus.send.__code__)
 
+    def instruction(self) -> Hashable:
+        """Equal for all that runs inside one call that the user's code makes."""
+        return self._tracker.sites.instruction()
+
     def modules(self) -> list[tuple[str, torch.nn.Module]]:
         """The modules of every model called so far, each with its path."""
         return self._tracker.paths.modules()
