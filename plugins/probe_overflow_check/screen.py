@@ -28,7 +28,7 @@ from probe_overflow_check.origins import Origins
 from probe_overflow_check.sinks import Sinks
 from probe_overflow_check.trails import Birth, Kind, Labels, Trail
 from probe_overflow_check.wider import WiderRun
-from probe_runner.observing import Call, Session, readable, tensors_in, unobserved
+from probe_runner.observing import Call, Session, readable, tensors_in, unobserved, wait_for_copy
 
 _ROLES_WITHOUT_NEW_VALUES = ("view", "manage")
 _NOT_READ = Before()
@@ -100,7 +100,7 @@ class KernelScreen:
         info, outputs = call.info, call.outputs
         largest, bad_outputs, read = 0.0, [], []
         if call.op in ("_to_copy", "copy_"):
-            _wait_for_copy(call)
+            wait_for_copy(call)
         self._read_together(outputs)
         for slot, tensor in outputs:
             if (values := self._values(tensor)) is not None:
@@ -189,15 +189,6 @@ class KernelScreen:
             if (values := self._values(tensor)) is not None:
                 self._labels.put(values, trails)
                 self._lineage.forget(values)
-
-
-def _wait_for_copy(call: Call) -> None:
-    """A `non_blocking` copy to the host returns before its values have arrived."""
-    is_in_place = call.info.in_place
-    if call.kwargs.get("non_blocking") or is_in_place and any(call.args[2:]):
-        source = call.args[is_in_place]
-        if call.result.is_cpu and not source.is_cpu:
-            torch.accelerator.current_stream(source.device).synchronize()
 
 
 def _is_ignore_index(value: object) -> bool:

@@ -98,9 +98,9 @@ def test_a_device_side_assert_is_a_finding(device, stand_in, stand_in_kernel, mo
 
     stand_in_kernel("binary_cross_entropy", asserting)
     x = -torch.ones(4).to(device)
-    with contextlib.suppress(torch.AcceleratorError, ProbeAbort):
-        with probe("tensor_check", options={"mode": mode}) as probing:
-            F.binary_cross_entropy(nn.Sigmoid()(x.log()), -x).item()
+    probing = probe("tensor_check", options={"mode": mode})
+    with contextlib.suppress(torch.AcceleratorError, ProbeAbort), probing:
+        F.binary_cross_entropy(nn.Sigmoid()(x.log()), -x).item()
     first = probing.run.findings[0]
     assert (first.kind, first.severity) == (kind, "high")
     assert first.op == ("log" if mode == "abort" else "binary_cross_entropy")
