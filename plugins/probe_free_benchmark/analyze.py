@@ -5,7 +5,7 @@ import pandas as pd
 from probe_free_benchmark import sections
 from probe_free_benchmark.findings import PLACE, Totals, find, read_totals
 from probe_free_benchmark.options import Options
-from probe_runner.plugin import Analysis, Run, write_csv
+from probe_runner.plugin import Analysis, Run, counted, write_csv
 
 
 def analyze(run: Run, options: Options) -> Analysis:
@@ -64,5 +64,6 @@ def _set_aside_notes(totals: Totals, by_chance: int) -> list[str]:
     aside = totals.places[totals.places.set_aside != ""].groupby("set_aside").checks.sum()
     notes = [f"Not judged, as {reason}: {checks:,} checks." for reason, checks in aside.items()]
     if by_chance:
-        notes.append(f"{by_chance} call site(s) lost many bits no more often than chance explains.")
+        sites = counted(by_chance, "call site")
+        notes.append(f"{sites} lost many bits no more often than chance explains.")
     return notes

@@ -18,7 +18,7 @@ from probe_grad_probe.options import Options
 from probe_grad_probe.replicas import Replicas
 from probe_grad_probe.stalled import dead_gradients, lost_updates, never_updated, stale_tensors
 from probe_grad_probe.tables import MANUAL
-from probe_runner.plugin import Analysis, Finding, Patterns, Run, spans
+from probe_runner.plugin import Analysis, Finding, Patterns, Run, counted, spans
 
 MAX_OF_A_KIND = 12
 NEAR_UNDERFLOW = 1e-30
@@ -198,15 +198,14 @@ def _parameter_notes(history: History) -> list[str]:
 
 
 def _about(names: pd.Series | list[str], text: str) -> list[str]:
-    count = len(set(names))
-    return [f"{count} parameter(s) {text}: {listed(names)}."] if count else []
+    return [f"Parameters that {text}: {listed(names)}."] if len(names) else []
 
 
 def _summary(history: History) -> str:
     rows, parameters = history.local, history.parameters
     frozen = len(set(parameters.loc[parameters["state"] == "frozen", "name"]) - set(rows["name"]))
-    ranks = f" on {rows['rank'].nunique()} rank(s)" if history.several_ranks else ""
+    ranks = f" on {counted(rows['rank'].nunique(), 'rank')}" if history.several_ranks else ""
     return (
         f"Checked the gradients of {rows['name'].nunique()} parameters over "
-        f"{rows['step'].nunique()} step(s){ranks}."
+        f"{counted(rows['step'].nunique(), 'step')}{ranks}."
     ) + (f" {frozen} more are frozen." if frozen else "")

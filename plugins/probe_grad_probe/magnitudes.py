@@ -7,7 +7,7 @@ import pandas as pd
 
 from probe_grad_probe.history import MOMENT, SERIES, History, listed
 from probe_grad_probe.tables import MANUAL
-from probe_runner.plugin import Finding
+from probe_runner.plugin import Finding, counted
 
 # Halving brings the default scale of 65536 below 1 in 17 skips. More is no longer a warm-up.
 MAX_WARM_UP_SKIPS = 20
@@ -75,7 +75,7 @@ def endless_skips(history: History) -> list[Finding]:
     first["step"] = tail["step"].min()
     whose = f"the gradient of {first['name']}" if first["bad"] else "a gradient"
     message = (
-        f"The last {skips} step(s), from step {first['step']} on, were all skipped: {whose} "
+        f"Every step from {first['step']} on was skipped ({counted(skips, 'step')}): {whose} "
         "stays non-finite, so the model does not train."
     )
     return [

@@ -7,7 +7,7 @@ import pandas as pd
 
 from probe_grad_probe.history import MOMENT, SERIES, History, listed
 from probe_grad_probe.tables import MANUAL
-from probe_runner.plugin import Finding
+from probe_runner.plugin import Finding, counted
 
 # A gradient has stopped once it flowed in every step for a while, and then in none for a while.
 MIN_STEPS_FLOWING = 2
@@ -112,9 +112,10 @@ def _stopped_severity(life: dict) -> tuple[str, str]:
 def _dead_finding(history: History, rows: pd.DataFrame) -> Finding:
     first = rows.iloc[0]
     what = "only zeros as a gradient" if first["present"] else "no gradient"
-    when = f"in all {first['steps']} observed step(s)"
+    when = f"in {'all ' * int(first['steps'] > 1)}{counted(first['steps'], 'observed step')}"
     if first["flowed"]:
-        when = f"from step {first['step']} on, after {first['flowed']} step(s) with a gradient"
+        flowed = counted(first["flowed"], "step")
+        when = f"from step {first['step']} on, after {flowed} with a gradient"
     ranks = f" on rank {first['rank']}" if history.several_ranks else ""
     message = f"{listed(rows['name'])} got {what}{ranks} {when}. {first['mitigation']}".strip()
     cause, remedy = _DEAD_ADVICE[
@@ -222,8 +223,8 @@ def never_updated(history: History) -> list[Finding]:
     severity, remedy = "high", "Make the optimizer after the model's last change."
     if stale:
         cause = (
-            f"They were replaced after the optimizer was made. It still holds {len(stale)} old "
-            "tensor(s), which no model uses."
+            "They were replaced after the optimizer was made. It still holds "
+            f"{counted(len(stale), 'old tensor')}, which no model uses."
         )
     elif late.any():
         left, cause = left[late], "They were added to the model after its optimizer was made."

@@ -6,7 +6,7 @@ from probe_overflow_check.causes import Diagnosis
 from probe_overflow_check.operands import Bad, blamed_op
 from probe_overflow_check.trails import HOPS_AT_EACH_END, Birth, Kind, Trail
 from probe_runner.observing import Call
-from probe_runner.plugin import Finding, Settings, dtype_info
+from probe_runner.plugin import Finding, Settings, counted, dtype_info
 
 _MODULES_NAMED = 4
 
@@ -99,7 +99,8 @@ def harmful(birth: Birth, what: str, share: float, level: str, count: int) -> Fi
 
 
 def skips(count: int, step: int) -> Finding:
-    message = f"A GradScaler skipped {count} step(s) with non-finite gradients, as it is meant to."
+    steps = counted(count, "step")
+    message = f"A GradScaler skipped {steps} with non-finite gradients, as it is meant to."
     return Finding("info", "scaler_skip", message, step=step, details={"count": count})
 
 

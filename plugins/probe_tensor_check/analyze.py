@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from probe_runner.plugin import Analysis, Finding, Run, merge_by_site
+from probe_runner.plugin import Analysis, Finding, Run, counted, merge_by_site
 from probe_tensor_check import sections
 from probe_tensor_check.options import Options
 
@@ -54,5 +54,6 @@ def _summary(run: Run, options: Options, calls: int) -> str:
     if options.mode == "overflow":
         sought = f"NaN, Inf and values outside {options.target_dtype}"
     return (
-        f"Checked {calls:,} calls in {steps:,} step(s) for {sought}, and recorded {rows:,} tensors."
+        f"Checked {counted(calls, 'call')} in {counted(steps, 'step')} for {sought}, "
+        f"and recorded {counted(rows, 'tensor')}."
     )

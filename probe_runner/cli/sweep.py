@@ -44,6 +44,7 @@ def run_sweep(composer: Composer) -> int:
     say(f"A sweep of {counted(len(requests), 'job')} starts. Its summary will be in {sweep.path}")
     with Signals(notify=sweep.request_stop) as signals:
         _launch(composer, _Jobs(sweep, requests, labels), overrides, signals)
+        sweep.remove_pickles()
         return write_sweep_table(sweep, labels)
 
 

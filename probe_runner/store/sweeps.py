@@ -39,5 +39,12 @@ class SweepFolder:
     def stop_requested(self) -> bool:
         return folders.stop_requested(self.path)
 
+    def remove_pickles(self) -> None:
+        """submitit sends each job through pickles, which hold its command with any secrets."""
+        for pattern in ("*_submitted.pkl", "*_result.pkl"):
+            for path in self.path.rglob(pattern):
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
     def _file(self, number: int) -> Path:
         return self.path / "jobs" / f"{number}.json"

@@ -60,8 +60,9 @@ def test_the_scripts_arguments_can_be_swept(launcher):
     assert sorted(os.listdir()) == ["outputs", "train.py"]
 
 
-def test_the_summary_holds_no_secret():
-    main(["-m", "task=stopper", "args=[--hf-token,abc123]", "--", "true"])
+def test_no_file_of_a_sweep_holds_a_secret():
+    main(["-m", "task=stopper", "args=[--hf-token,abc123]", *SUBMITIT, "--", "true"])
+    assert not [x for x in Path().rglob("*") if x.is_file() and b"abc123" in x.read_bytes()]
     assert summary()[0]["overrides"] == "task=stopper args=[--hf-token,<hidden>]"
 
 

@@ -23,7 +23,7 @@ FINDINGS = {
 MESSAGES = {
     "overflow_check": "div made -Inf, and it reached the loss.",
     "tensor_check": "Linear was given +Inf: 4 of 4 values of input.0 (100%).",
-    "grad_probe": "unused.weight, unused.bias got no gradient in all 4 observed step(s).",
+    "grad_probe": "unused.weight, unused.bias got no gradient in all 4 observed steps.",
     "free_benchmark": "sub loses 19.5 of float32's 24 bits.",
 }
 RECORDS = {"tensor_check": 40, "grad_probe": 16, "free_benchmark": 52}

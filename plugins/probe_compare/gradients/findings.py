@@ -9,7 +9,7 @@ import pandas as pd
 from probe_compare.gradients import sections as gradient_sections
 from probe_compare.gradients.pairs import SIDES, add_agreement, measure, read_side, same
 from probe_compare.options import Options
-from probe_runner.plugin import Analysis, Finding, Run, site_details, spans
+from probe_runner.plugin import Analysis, Finding, Run, counted, site_details, spans
 
 # Rounding errors grow from step to step. An error this many times all earlier ones is a fault.
 LEAP = 10.0
@@ -244,7 +244,7 @@ def _few(names: set[str]) -> str:
 def _summary(pairs: pd.DataFrame) -> str:
     text = (
         f"Compared the gradients of {pairs['name'].nunique()} parameters over "
-        f"{pairs['step'].nunique()} step(s) on {pairs['rank'].nunique()} rank(s)"
+        f"{counted(pairs['step'].nunique(), 'step')} on {counted(pairs['rank'].nunique(), 'rank')}"
     )
     if pairs["identical"].all():
         return f"{text}: all are bit-identical."
