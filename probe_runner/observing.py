@@ -10,7 +10,7 @@ from probe_runner.replay.scratch import scratch_models
 from probe_runner.tensors import summarize
 from probe_runner.tensors.access import readable, unobserved, write_count
 from probe_runner.tensors.nested import leaves, map_leaves, tensors_in
-from probe_runner.tensors.pieces import pieces
+from probe_runner.tensors.pieces import pieces, with_float64
 from probe_runner.tensors.storage_map import StorageMap
 from probe_runner.tensors.summarizing import begin_summary, finish_summaries
 from probe_runner.tensors.summary import Summary
@@ -40,5 +40,6 @@ __all__ = [
     "tensors_in",
     "unobserved",
     "wait_for_copy",
+    "with_float64",
     "write_count",
 ]

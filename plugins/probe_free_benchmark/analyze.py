@@ -5,12 +5,16 @@ import pandas as pd
 from probe_free_benchmark import sections
 from probe_free_benchmark.findings import PLACE, Totals, find, read_totals
 from probe_free_benchmark.options import Options
-from probe_runner.plugin import Analysis, Run, counted, write_csv
+from probe_runner.plugin import Analysis, Run, counted, merge_by_site, write_csv
 
 
 def analyze(run: Run, options: Options) -> Analysis:
     totals, skips = read_totals(run), _skips(run)
     notes = _skip_notes(skips) + _option_notes(run, options)
+    # What a narrow dtype has lost comes first, since it may be why a later call is unstable.
+    narrow = merge_by_site(sorted(run.reported, key=lambda finding: finding.moment))
+    if totals is None and narrow:
+        return Analysis(narrow, sections.skipped(skips), notes)
     if totals is None:
         failure = "No call could be checked. The notes say what was skipped, and why."
         return Analysis(sections=sections.skipped(skips), notes=notes, failure=failure)
@@ -18,7 +22,7 @@ def analyze(run: Run, options: Options) -> Analysis:
     write_csv(run.path / "bits_lost.csv", sections.by_site(totals))
     shown = [*sections.checked(totals, options), *sections.skipped(skips)]
     notes += _set_aside_notes(totals, by_chance)
-    return Analysis(findings, shown, notes, _summary(totals, skips))
+    return Analysis(narrow + findings, shown, notes, _summary(totals, skips))
 
 
 def _skips(run: Run) -> pd.DataFrame:

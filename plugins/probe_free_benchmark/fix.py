@@ -4,6 +4,7 @@ The result is rounded back to its dtype, which the code after it expects. Its un
 remembered for the next fixed call, or a chain of calls would lose its bits between them as before.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,7 +24,10 @@ from probe_runner.observing import (
 
 
 class Fixer:
-    def __init__(self) -> None:
+    """`whole_numbers` gives the exact values of a tensor that holds rounded ones, or None."""
+
+    def __init__(self, whole_numbers: Callable[[Tensor], Tensor | None]) -> None:
+        self._whole_numbers = whole_numbers
         self._twins = WeakIdKeyDictionary()
 
     def prepare(self, subject: Subject) -> list[Tensor] | None:
@@ -52,6 +56,11 @@ class Fixer:
 
     def follow(self, call: Call) -> None:
         """Carry twins through a call that is not rerun because it only moves or picks values."""
+        for result in tensors_in(call.result):
+            if (exact := self._whole_numbers(result)) is not None:
+                result.data.copy_(exact)  # A narrow `arange` is not even the nearest values.
+                self._remember(result, exact)
+                return
         moves = call.info.role in ("view", "copy", "move") or call.info.selects
         if not moves or call.written:
             return

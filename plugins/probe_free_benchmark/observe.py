@@ -10,6 +10,7 @@ from torch import Tensor
 
 from probe_free_benchmark.checks import Checker, PendingBackward, RoundedTensors
 from probe_free_benchmark.fix import Fixer
+from probe_free_benchmark.narrow_dtypes import NarrowDtypes
 from probe_free_benchmark.options import PHASES, Options, listed_scope
 from probe_free_benchmark.records import CheckTables
 from probe_free_benchmark.subject import Subject
@@ -55,28 +56,47 @@ class CallFollower:
         self._tables = CheckTables(session, options)
         self._checker = Checker(options, self._tables)
         self._rounded = RoundedTensors()
-        self._fixer = Fixer()
+        self._narrow = NarrowDtypes(session)
+        self._fixer = Fixer(self._narrow.integers.exact)
 
     def handlers(self) -> dict[str, Any]:
         handlers: dict[str, Any] = {
             "before_call": self._before_call,
             "after_call": self._after_call,
-            "step_end": self._tables.end_step,
+            "step_end": self._end_step,
         }
         if self._session.settings.level in ("L0", "mix"):
             handlers |= {"before_kernel": _before_kernel, "after_kernel": _after_kernel}
+        if self._session.settings.level == "L0":
+            handlers |= {"before_kernel": self._before_kernel, "after_kernel": self._after_kernel}
         if self._selection.splits_phases:
             handlers |= {"before_unselected": self._before_call}
             handlers |= {"after_unselected": self._after_call}
         return handlers
 
+    def _before_kernel(self, kernel: Call) -> None:
+        """At L0 there are no API calls, so the checks of narrow dtypes follow the kernels."""
+        _before_kernel(kernel)
+        if self._selection.checks_part(kernel):
+            self._narrow.before(kernel)
+
+    def _after_kernel(self, kernel: Call) -> None:
+        _after_kernel(kernel)
+        self._narrow.after(kernel)
+
+    def _end_step(self, step: int) -> None:
+        self._tables.end_step(step)
+        self._narrow.small_steps.report()
+
     def close(self) -> None:
-        self._tables.end_step(self._session.step)
+        self._end_step(self._session.step)
         for name in sorted(self._selection.unmatched):
             self._session.note(f"scope: {name} matched nothing.")
 
     def _before_call(self, call: Call) -> None:
         selection = self._selection
+        if selection.checks(call):
+            self._narrow.before(call)
         if call.func is None:
             return
         if call.collective:  # Count it now, since an asynchronous one gets no `after_call`.
@@ -93,6 +113,7 @@ class CallFollower:
 
     def _after_call(self, call: Call) -> None:
         self._selection.unmatched.discard(call.name)
+        self._narrow.after(call)
         if call.func is not None and call.memo is not None:
             self._after_forward(call, call.memo)
         elif call.func is None and self._selection.checks(call):
@@ -182,6 +203,12 @@ class Selection:
 
     def checks(self, call: Call) -> bool:
         return PHASES[call.is_backward] in self._options.phases and self._selects(call)
+
+    def checks_part(self, kernel: Call) -> bool:
+        """Whether a kernel is checked at L0, where it is chosen with the module that it runs in."""
+        chosen = kernel.selected and not self._listed
+        chosen |= kernel.parent is not None and kernel.parent.name in self._listed
+        return chosen and PHASES[kernel.is_backward] in self._options.phases
 
     def fixes(self, call: Call) -> bool:
         return self._options.fix and not call.is_backward and self._selects(call)

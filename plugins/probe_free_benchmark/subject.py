@@ -25,7 +25,7 @@ class Subject:
 
     def __init__(self, call: Call) -> None:
         if call.phase == "optimizer":
-            raise Skip("it belongs to the optimizer")
+            raise Skip("it belongs to the optimizer, where only its rounding is followed")
         self.kind, self.info = call.kind, call.info
         self.is_module = call.kind == "module"
         self.composite = self.is_module or call.custom

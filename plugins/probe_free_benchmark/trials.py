@@ -22,13 +22,15 @@ from probe_free_benchmark.perturbations import (
     with_random_signs,
 )
 from probe_free_benchmark.subject import Subject, is_float, raised
-from probe_runner.observing import Skip, isolated
+from probe_runner.observing import Skip, isolated, with_float64
 from probe_runner.plugin import dtype_info
 
 Pair = tuple[Tensor, Tensor]
 
 # Small enough for a difference to stay in the processor's cache.
 _CHUNK = 1 << 16
+# On a device each part costs launches, and `dot` takes fewer than 2 ** 31 values.
+_DEVICE_CHUNK = 1 << 22
 _JUMP_SHARE = 0.02
 _JUMP_FROM = 16
 
@@ -150,10 +152,8 @@ def quick_change(old: Tensor, new: Tensor, precision: str) -> Change:
     if old.is_complex() or new.is_complex():
         return exact_change(old, new, precision)
     dtype = raised(new.dtype, "float32")
-    old_values, new_values = _flattened(old, new)
     error = size = torch.zeros((), dtype=dtype, device=old.device)
-    chunk = _CHUNK if old.is_cpu else old.numel()
-    for old_part, new_part in zip(old_values.split(chunk), new_values.split(chunk), strict=True):
+    for old_part, new_part in _parts(old, new):
         old_part = old_part.to(dtype)
         difference = new_part - old_part
         error, size = error + difference.dot(difference), size + old_part.dot(old_part)
@@ -165,24 +165,34 @@ def quick_change(old: Tensor, new: Tensor, precision: str) -> Change:
 
 def exact_change(old: Tensor, new: Tensor, precision: str, *, jumps: bool = False) -> Change:
     """Over the elements that are finite in both. With `jumps`, the largest few are left out."""
-    old, new = (each.cpu().to(raised(each.dtype, "float64")) for each in (old, new))
-    finite = old.isfinite() & new.isfinite()
-    if not finite.all():
-        if old.isnan().all() or old.isposinf().all():
-            raise Skip("its result is not finite, which overflow_check traces")
-        old, new = old[finite], new[finite]
-    errors = (new - old).abs().flatten()
-    if jumps and errors.numel() >= _JUMP_FROM:
-        errors[errors.topk(math.ceil(_JUMP_SHARE * errors.numel())).indices] = 0
-    size = max(_norm(old.abs()), _floor(old, precision))
-    return Change(_norm(errors), size, int(errors.count_nonzero()))
+    errors, sizes, count, all_nan, all_inf = [], [], 0, True, True
+    for parts in _parts(old, new):
+        old_part, new_part = (x.to(raised(x.dtype, "float64")) for x in map(with_float64, parts))
+        finite = old_part.isfinite() & new_part.isfinite()
+        if finite.all():
+            all_nan = all_inf = False
+        else:
+            all_nan &= bool(old_part.isnan().all())
+            all_inf &= not old_part.is_complex() and bool(old_part.isposinf().all())
+            old_part, new_part = old_part[finite], new_part[finite]
+        error = (new_part - old_part).abs()
+        if jumps and len(error) >= _JUMP_FROM:
+            error[error.topk(math.ceil(_JUMP_SHARE * len(error))).indices] = 0
+        errors.append(_norm(error))
+        sizes.append(_norm(old_part.abs()))
+        count += int(error.count_nonzero())
+    if all_nan or all_inf:
+        raise Skip("its result is not finite, which overflow_check traces")
+    return Change(math.hypot(*errors), max(math.hypot(*sizes), _floor(old, precision)), count)
 
 
-def _flattened(old: Tensor, new: Tensor) -> Pair:
+def _parts(old: Tensor, new: Tensor) -> Iterator[Pair]:
+    """Flat parts of both, so that neither is ever converted or copied to the host whole."""
     if not old.is_contiguous():  # Read both in the order of memory, which often saves a copy.
         order = sorted(range(old.dim()), key=old.stride, reverse=True)
         old, new = old.permute(order), new.permute(order)
-    return old.reshape(-1), new.reshape(-1)
+    chunk = _CHUNK if old.is_cpu else _DEVICE_CHUNK
+    return zip(old.reshape(-1).split(chunk), new.reshape(-1).split(chunk), strict=True)
 
 
 def _floor(tensor: Tensor, precision: str) -> float:
