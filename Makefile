@@ -4,7 +4,7 @@ DEVICE ?= cpu
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint test-gpu test-slurm test-deepspeed benchmark
+.PHONY: demo test lint test-architectures test-gpu test-slurm test-deepspeed benchmark
 
 # The demo has a planted fault, so exit code 1 (findings) is its success.
 demo: $(VENV)/.demo
@@ -20,6 +20,9 @@ lint: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev
 	TEST_DEVICE=real $(BIN)/python -m pytest -q tests/gpu
+
+test-architectures: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -m architectures
 
 test-slurm: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m slurm

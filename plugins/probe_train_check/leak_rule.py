@@ -1,5 +1,6 @@
 """What the three rules that experiment on the model have in common."""
 
+import re
 import weakref
 
 from torch import nn
@@ -11,6 +12,7 @@ from probe_train_check.rule import Rule
 
 _TOO_SHORT = "The run ended before its third step, in which the experiments begin."
 _ROUNDING = " It ran in half precision, where rounding alone can do this to a mixture of experts."
+_ROUTING = re.compile("moe|expert|router|sparsemlp", re.IGNORECASE)
 
 
 class LeakRule(Rule):
@@ -56,7 +58,10 @@ class LeakRule(Rule):
         path = self.path(leak.module)
         if path:
             message += f" It begins in {path} ({type(leak.module).__name__})."
-        if leak.is_half:
+        if severity == "high" and _ROUTING.search(type(leak.module).__name__):
+            severity = "medium"
+            message += " That is deliberate if experts have a capacity, or choose their tokens."
+        elif leak.is_half:
             severity, message = "medium", message + _ROUNDING
         self.fail(
             severity, leak.site, message, remedy, step=self.session.step, module=path, gap=leak.gap

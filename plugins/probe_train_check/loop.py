@@ -126,7 +126,7 @@ class Loop:
         self._notice_gap()
         self.batches.backward_ran()
         self.ledger.backward_begins(roots)
-        self._tell("backward_begins")
+        self._tell("backward_begins", roots)
 
     def _backward_ended(self) -> None:
         self.ledger.backward_ended()
@@ -145,7 +145,9 @@ class Loop:
         )
         if is_time and self._forward is None and self._recorded < RECORDED_PASSES:
             is_sharded = any(type(x).__name__ == "DTensor" for x in self.ledger.parameters())
-            self._forward = Forward(self.options.experiment_budget_mb * 2**20, is_sharded)
+            self._forward = Forward(
+                self.options.experiment_budget_mb * 2**20, is_sharded, self.session.modules
+            )
 
     def _skip_evaluation(self) -> None:
         """An evaluation between two steps must not fill the recording."""
@@ -176,10 +178,10 @@ class Loop:
     ) -> None:
         # Reading a generator would use it up.
         if self.session.watching and isinstance(parameters, list | tuple | Tensor):
-            self.ledger.clipped(tensors_in(parameters), float(max_norm), total_norm)
+            self.ledger.clip_begins(tensors_in(parameters), float(max_norm), total_norm)
 
     def _clip_ended(self, _: None, parameters: Any, *__: Any, **___: Any) -> None:
-        self.ledger.accept_writes(tensors_in(parameters))
+        self.ledger.clip_ended(tensors_in(parameters))
 
     def review(self) -> None:
         """Let the rules judge the run so far, and store where each stands."""

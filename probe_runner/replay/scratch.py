@@ -6,6 +6,7 @@ exchanged, and put back afterwards.
 
 import contextlib
 import io
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from probe_runner.replay.call import Skip, require_plain
 from probe_runner.replay.isolation import Guard, isolated
 from probe_runner.replay.python_state import PythonState
 from probe_runner.replay.rng import RandomState
+from probe_runner.results.findings import is_installed
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 # A larger buffer is shared like a weight, and the guard refuses a write to it.
@@ -27,11 +29,20 @@ MAX_COPIED_BYTES = 1 << 20
 Weights = Mapping[tuple[int, str], Tensor]
 
 
-class _WideningGuard(Guard):
-    """Makes float32 of each cast to half precision, autocast's too."""
+class _ScratchGuard(Guard):
+    """With `widen`, it makes float32 of each cast to half precision, autocast's too."""
+
+    def __init__(self, widen: bool) -> None:
+        super().__init__([])
+        self._widen = widen
+
+    def __exit__(self, *error: Any) -> None:
+        # Attention counts as a random kernel, and draws nothing without dropout.
+        self.drew = self._random.has_moved()
+        super().__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if kwargs and kwargs.get("dtype") in HALF_DTYPES:
+        if self._widen and kwargs and kwargs.get("dtype") in HALF_DTYPES:
             kwargs = {**kwargs, "dtype": torch.float32}
         return super().__torch_dispatch__(func, types, args, kwargs)
 
@@ -53,12 +64,13 @@ def scratch_models(
     modules = list({id(each): each for model in models for each in model.modules()}.values())
     if any(isinstance(each, DistributedDataParallel | torch.jit.ScriptModule) for each in modules):
         raise Skip("it contains a DDP wrapper or a TorchScript module")
-    guard = _WideningGuard([]) if widen else Guard([])
+    guard = _ScratchGuard(widen)
     with contextlib.ExitStack() as stack:
         stack.callback(PythonState(models, arguments).restore)
         stack.callback(RandomState(python_and_numpy=True).restore)
         stack.enter_context(isolated(dict.fromkeys(autocast) if widen else autocast))
         _quieten(stack)
+        _remove_foreign_hooks(modules)
         try:
             with guard:
                 stand_in = _stand_ins(widen)
@@ -131,8 +143,20 @@ def _make_scratch(
                 if not value.is_sparse:
                     require_plain(value)
                 table[name] = stand_in(value)
-    # torch.nn's own hooks compute weights. Others log, collect activations or communicate.
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key, hook in list(hooks.items()):
-            if not getattr(hook, "__module__", "").startswith("torch.nn."):
-                del hooks[key]
+
+
+def _remove_foreign_hooks(modules: list[nn.Module]) -> None:
+    """Hooks from torch.nn, or from the library that the model is from, are a part of the model.
+
+    Any other may log, collect activations or communicate.
+    """
+    names = {type(each).__module__ for each in modules}
+    installed = (
+        x for x in names if is_installed(getattr(sys.modules.get(x), "__file__", "") or "")
+    )
+    libraries = {f"{name.partition('.')[0]}." for name in installed} - {"torch."}
+    for module in modules:
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(hooks.items()):
+                if not getattr(hook, "__module__", "").startswith(("torch.nn.", *libraries)):
+                    del hooks[key]

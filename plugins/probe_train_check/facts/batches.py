@@ -45,10 +45,11 @@ class Batches:
         self._backwards = 0
         self._loaded: list[int] = []
         self._indexed: list[int] = []
+        self._sequences: list[int] = []
 
     @property
     def sizes(self) -> set[int]:
-        return set(self._loaded or self._indexed)
+        return set(self._sequences or self._loaded or self._indexed)
 
     def epoch_began(self, iterator: object, loader: DataLoader[Any]) -> None:
         # The loader may hold the iterator, which must not be kept alive from here.
@@ -71,6 +72,10 @@ class Batches:
         # A collate function may put time first, and the last batch may be smaller.
         self._loaded = [size] if size else lengths[:1]
         self._on_batch(epoch, batch)
+
+    def sequences_found(self, rows: int) -> None:
+        """Labels that are the next tokens show which axis is time, and so which is the batch."""
+        self._sequences = [rows]
 
     def backward_ran(self) -> None:
         self._backwards += 1

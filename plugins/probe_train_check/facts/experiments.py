@@ -95,7 +95,7 @@ class Experiment:
             [each.arguments for each in self._calls],
             autocast=forward.autocast,
             widen=self._widen,
-            weights=forward.weights,
+            weights=forward.weights(self._models),
         ) as guard:
             for module in {id(x): x for model in self._models for x in model.modules()}.values():
                 if hook is not None:

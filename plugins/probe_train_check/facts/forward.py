@@ -4,6 +4,7 @@ It is a list of calls: the outermost modules, and the torch functions between th
 single model that is called, which a Lightning module's `training_step` often lacks.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,10 +29,15 @@ MAX_CALLS = 2_000
 CLASS_LOSSES = frozenset({"cross_entropy", "nll_loss"})
 LOSSES = CLASS_LOSSES | {"gather", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
 
+_ALIASING = frozenset({"data", "grad", "detach", "requires_grad_"})
+_COMPARING = frozenset({"eq", "ne", "gt", "__eq__", "__ne__", "__gt__"})
+
 
 class Slot:
     """A tensor argument. It has a `source` if an earlier call made it, and a `value` if it is
-    a module's input or came from outside."""
+    a module's input or came from outside. `is_compared` tells of a test such as `ids != pad`."""
+
+    is_compared = False
 
     def __init__(self, source: tuple[int, int] | None, value: Tensor | None) -> None:
         self.source, self.value = source, value
@@ -75,16 +81,17 @@ class Forward:
 
     budget: float
     is_sharded: bool
+    modules: Callable[[], list[tuple[str, nn.Module]]]
     calls: list[Recorded] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
     sites: dict[int, Site] = field(default_factory=dict)  # Where each module was called, by its id.
-    weights: dict[tuple[int, str], Tensor] = field(default_factory=dict)
     autocast: dict[str, torch.dtype | None] = field(default_factory=dict)
     size: int = 0
     gap: str = ""
     _made: Marks[tuple[int, int]] = field(default_factory=Marks)
-    _gathered: set[int] = field(default_factory=set)
-    _weight_copies: Marks[Tensor] = field(default_factory=Marks)
+    _compared: Marks[bool] = field(default_factory=Marks)
+    _gathered: Marks[bool] = field(default_factory=Marks)
+    _weights: dict[tuple[int, str], Tensor] = field(default_factory=dict)
 
     def models(self) -> list[Recorded]:
         """The calls of the modules that are being trained."""
@@ -114,8 +121,11 @@ class Forward:
         self._add(Recorded(call.func, (call.args, call.kwargs), "", call.site, learns), outputs)
 
     def function_ran(self, call: FunctionCall) -> None:
-        if self.is_sharded and call.module is not None and id(call.module) not in self._gathered:
-            self._keep_gathered_weights(call.module)
+        if call.module is not None and results(call):
+            if self.is_sharded and call.op not in _ALIASING:
+                self._keep_gathered_weights(call)
+            if call.op in _COMPARING:
+                self._compared[next(operands(call))] = True
         is_derived = call.module is None and bool(self._made.among(call))
         if call.op in LOSSES and (is_derived or call.module is not None):
             self._note_loss(call)
@@ -142,7 +152,9 @@ class Forward:
         source = self._made.get(value)
         if source is not None and not keep_value:
             return Slot(source, None)
-        return Slot(source, self._copy(value))
+        slot = Slot(source, self._copy(value))
+        slot.is_compared = bool(self._compared.get(value))
+        return slot
 
     def _copy(self, tensor: Tensor) -> Tensor | None:
         if readable(tensor) is not tensor and not tensor.is_sparse:
@@ -155,18 +167,30 @@ class Forward:
         if self.size > self.budget and not self.gap:
             self.gap = f"that needs more than task.experiment_budget_mb={self.budget / 2**20:g}"
 
-    def _keep_gathered_weights(self, running: nn.Module) -> None:
-        """FSDP2 has just gathered these, so a copy made now needs no collective of our own."""
-        self._gathered.add(id(running))
-        for module in running.modules():
-            for name, weight in module._parameters.items():
-                if weight is not None and readable(weight) is weight:
-                    copy = self._weight_copies.get(weight)
-                    if copy is None and (values := self._copy(weight)) is not None:
-                        copy = nn.Parameter(values, weight.requires_grad)
-                        self._weight_copies[weight] = copy
-                    if copy is not None:
-                        self.weights[id(module), name] = copy
+    def _keep_gathered_weights(self, call: FunctionCall) -> None:
+        """FSDP2 has gathered what a call computes with, so a copy needs no collective of ours."""
+        for weight in operands(call):
+            is_gathered = isinstance(weight, nn.Parameter) and readable(weight) is weight
+            if is_gathered and not self._gathered.get(weight):
+                self._gathered[weight] = True
+                if (values := self._copy(weight)) is not None:
+                    copy = nn.Parameter(values, weight.requires_grad)
+                    slots = [
+                        (id(m), name)
+                        for _, m in self.modules()
+                        for name, x in m._parameters.items()
+                        if x is weight
+                    ]
+                    self._weights.update(dict.fromkeys(slots, copy))
+
+    def weights(self, models: list[nn.Module]) -> dict[tuple[int, str], Tensor]:
+        """Whole weights in place of FSDP2's shards. One that no call used is all zeros."""
+        for module in (each for model in models for each in model.modules()):
+            for name, shard in module._parameters.items() if self._weights else ():
+                if shard is not None and (id(module), name) not in self._weights:
+                    zeros = torch.zeros((), dtype=shard.dtype, device=shard.device)
+                    self._weights[id(module), name] = nn.Parameter(zeros.expand(shard.shape), False)
+        return self._weights
 
     def _note_loss(self, call: FunctionCall) -> None:
         given = next(operands(call))

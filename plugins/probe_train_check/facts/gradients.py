@@ -22,7 +22,7 @@ from probe_runner.observing import (
     unobserved,
     write_count,
 )
-from probe_train_check.facts.marks import Marks, argument
+from probe_train_check.facts.marks import Marks, argument, operands
 
 # A parameter that is never updated would otherwise collect passes for ever.
 MAX_PASSES = 256
@@ -32,7 +32,16 @@ NO_LIMIT = 1e6
 
 _ZEROING = frozenset({"zero_", "_foreach_zero_", "fill_"})
 _ALIASING = frozenset({"data", "detach", "detach_", "requires_grad_"})
-_CLAMPING = frozenset({"clamp_", "clip_", "_foreach_clamp_max_"})
+# Where each of these has its limit. `clip_grad_value_` calls both of the last two.
+_CLAMPING = {
+    "clamp_": (2, "max"),
+    "clip_": (2, "max"),
+    "_foreach_clamp_max_": (1, "scalar"),
+    "_foreach_clamp_min_": (1, "scalar"),
+}
+_OVERWRITING = frozenset(
+    f"{kind}{op}_" for kind in ("", "_foreach_") for op in ("mul", "div", "copy")
+) | {"__imul__", "__idiv__", "__itruediv__"}
 _NOT_READING = frozenset(
     {"grad_fn", "grad=", "device", "dtype", "shape", "size", "is_sparse", "requires_grad"}
 )
@@ -71,6 +80,7 @@ class Account:
         self.is_zero = False
         self.steps = 0
         self.last_step = -1
+        self.weight_writes: int | None = None
         self._gradient: weakref.ref[Tensor] | None = None
         self._writes: int | None = None
 
@@ -123,7 +133,7 @@ class Ledger:
         self._known: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._fetched: Marks[weakref.ref[Tensor]] = Marks()  # The parameter of each gradient.
         self._optimized: set[int] = set()
-        self._zeroed = False
+        self._zeroed = self._is_clipping = self._is_updating = False
         self._cleared_at: Site | None = None
         self._scaler: GradScaler | None = None
         self._latest: Pass | None = None
@@ -154,8 +164,10 @@ class Ledger:
                 self.account(parameter)
         self._settle(self.parameters())
         self._zeroed, self._cleared_at = False, None
+        self._is_clipping = False  # A clip that raised has no end.
         self._fetched.clear()
         self._latest = Pass(self._session.step, self._session.site(), _numbers(roots))
+        self._latest.used = self._is_updating  # An optimizer such as LBFGS asked for it.
 
     def backward_ended(self) -> None:
         latest, scaler, self._scaler = self._latest, self._scaler, None
@@ -168,7 +180,7 @@ class Ledger:
             account.remember(gradient)
             account.is_zero, account.scaler = False, scaler
             account.steps += account.last_step != latest.step
-            account.last_step = latest.step
+            account.last_step, account.weight_writes = latest.step, write_count(parameter)
             if id(parameter) in self._optimized:
                 account.fresh.append(latest)
                 latest.holders += 1
@@ -177,62 +189,71 @@ class Ledger:
     def update_begins(self, update: Update) -> Applied:
         held = list(update.parameters())
         self._settle(held)
+        self._is_updating = True
         applied = Applied(update, self._session.site(), [], set(), [])
         for parameter in held:
             account = self.account(parameter)
             if parameter.grad is not None and not account.is_zero:
                 applied.parameters.append(parameter)
                 applied.passes.update(account.fresh)
-                if earlier := account.applied.get(id(update.optimizer)):
+                earlier = account.applied.get(id(update.optimizer))
+                if earlier and not update.skipped:
                     applied.repeated.append((parameter, [*earlier, update.step]))
             _hand_over(account)
         return applied
 
     def update_ended(self, update: Update) -> None:
         """An optimizer may have run more passes through its closure, or changed the gradients."""
+        self._is_updating = False
         for parameter in update.parameters():
             account = self.account(parameter)
             _hand_over(account)
             account.remember(parameter.grad)
-            if parameter.grad is not None and not account.is_zero:
+            if parameter.grad is not None and not (account.is_zero or update.skipped):
                 steps = account.applied.setdefault(id(update.optimizer), [])
                 steps += [update.step] * (len(steps) < STEPS_KEPT)
 
     def _settle(self, parameters: Iterable[Tensor]) -> None:
         """Find out what has become of the gradients since the last look."""
-        doubtful: list[tuple[Account, Tensor]] = []
+        doubtful: list[tuple[Tensor, Tensor]] = []
         for parameter in parameters:
             account, gradient = self.account(parameter), parameter.grad
             if gradient is None:
-                self._empty(account)
+                self._empty(parameter)
             elif not account.is_same(gradient) or (
                 account.is_zero and not account.is_unchanged(gradient)
             ):
                 _take_over(account, gradient)
             elif account.applied or (account.fresh and self._zeroed):
-                doubtful.append((account, gradient))
+                doubtful.append((parameter, gradient))
             elif not account.is_unchanged(gradient):
                 account.remember(gradient)
         zeros = _are_zero([gradient for _, gradient in doubtful])
-        for (account, gradient), is_zero in zip(doubtful, zeros, strict=True):
+        for (parameter, gradient), is_zero in zip(doubtful, zeros, strict=True):
+            account = self.account(parameter)
             if is_zero:
-                self._empty(account)
+                self._empty(parameter)
                 account.is_zero = True
             elif not (account.fresh or account.is_unchanged(gradient)):
                 _take_over(account, gradient)  # Such as a decay that the script applies to it.
             account.remember(gradient)
 
-    def _empty(self, account: Account) -> None:
+    def _empty(self, parameter: Tensor) -> None:
+        account = self.account(parameter)
         account.applied.clear()
         account.remember(None)
         account.is_zero, account.scaler = False, None
         while account.fresh:
             lost = account.fresh.popleft()
             lost.holders -= 1
-            if lost.holders == 0 and not lost.used:
-                self._on_discard(lost, self._cleared_at or lost.site)
+            # An optimizer's own code is not seen. SAM, say, moves the weights and then clears.
+            lost.used |= self._cleared_at is None or write_count(parameter) != account.weight_writes
+            if lost.holders == 0 and not lost.used and self._cleared_at is not None:
+                self._on_discard(lost, self._cleared_at)
 
     def function_ran(self, call: FunctionCall) -> None:
+        if self._is_clipping:
+            return
         if call.op == "grad":
             self._fetch(call.args[0], call.result)
         elif call.op in _ZEROING or call.op == "grad=":
@@ -245,7 +266,7 @@ class Ledger:
             if call.op in _ALIASING:
                 self._fetched.pass_on(call, owners[0])
             else:
-                self._read(call, [each for owner in owners if (each := owner()) is not None])
+                self._used(call, [each for owner in owners if (each := owner()) is not None])
 
     def _fetch(self, tensor: Tensor, gradient: Tensor | None) -> None:
         if gradient is None:
@@ -255,46 +276,53 @@ class Ledger:
         elif self._latest is not None:
             self._latest.used = True  # It was made for the gradient of an input, as in an attack.
 
-    def _read(self, call: FunctionCall, parameters: list[Tensor]) -> None:
+    def _used(self, call: FunctionCall, parameters: list[Tensor]) -> None:
+        """A torch function was given these parameters' gradients."""
+        if call.op in _CLAMPING:
+            self._accept_writes(parameters)
+            limit = argument(call, *_CLAMPING[call.op])
+            if isinstance(limit, int | float) and limit > 0:
+                self._clipped(parameters, limit, None)
+            return
         site = self._session.site()
         for each in self._fresh_in(parameters):
             each.read_at.add(site)
             each.reduced_by_hand |= call.op.startswith("all_reduce")
-        limit = argument(call, 1 if call.op.startswith("_") else 2, "max")
-        if call.op in _CLAMPING and isinstance(limit, int | float):
-            self.clipped(parameters, limit, None)
+        owner = self._fetched.get(next(operands(call)))
+        for parameter in parameters if owner and call.op in _OVERWRITING else ():
+            self.account(parameter).scaler = None  # The script may be unscaling by hand.
+            if "copy" in call.op and parameter.grad is not None:
+                _take_over(self.account(parameter), parameter.grad)
 
     def _fresh_in(self, parameters: Iterable[Tensor]) -> set[Pass]:
         return {each for parameter in parameters for each in self.account(parameter).fresh}
 
-    def clipped(self, parameters: list[Tensor], limit: float, norm: Tensor | None) -> None:
+    def clip_begins(self, parameters: list[Tensor], limit: float, norm: Tensor) -> None:
+        self._is_clipping = True
+        if limit < NO_LIMIT:
+            self._clipped(parameters, limit, norm)
+
+    def clip_ended(self, parameters: list[Tensor]) -> None:
+        self._is_clipping = False
+        self._accept_writes(parameters)
+
+    def _clipped(self, parameters: list[Tensor], limit: float, norm: Tensor | None) -> None:
         """A clip reads the gradients, but that does not count as using them."""
-        if not limit < NO_LIMIT:
-            return
-        site, pending, scaler = self._session.site(), False, None
-        for parameter in parameters:
-            account, gradient = self.account(parameter), parameter.grad
-            if gradient is not None:
-                is_known = account.is_same(gradient) and (account.applied or account.is_zero)
-                pending |= bool(account.fresh or not is_known or self._was_refilled(parameter))
-                if account.fresh and account.is_unchanged(gradient):
-                    scaler = scaler or account.scaler
+        self._settle(parameters)
+        site = self._session.site()
+        accounts = [self.account(each) for each in parameters if each.grad is not None]
+        pending = any(each.fresh or not (each.applied or each.is_zero) for each in accounts)
+        scaler = next((each.scaler for each in accounts if each.fresh and each.scaler), None)
         for each in self._fresh_in(parameters):
             each.read_at.discard(site)
             each.measures[1:] = _numbers([] if norm is None else [norm])
         self._on_clip(Clip(site, limit, norm, pending, scaler))
 
-    def _was_refilled(self, parameter: Tensor) -> bool:
-        """Whether the script has copied values of its own into a gradient that was spent."""
-        gradient = parameter.grad
-        assert gradient is not None
-        return not self.account(parameter).is_unchanged(gradient) and not _are_zero([gradient])[0]
-
-    def accept_writes(self, parameters: Iterable[Tensor]) -> None:
-        """A clip's own writes must not look like the script's."""
+    def _accept_writes(self, parameters: Iterable[Tensor]) -> None:
+        """The writes of clipping and unscaling must not look like the script's own gradients."""
         for parameter in parameters:
             account, gradient = self.account(parameter), parameter.grad
-            if gradient is not None and account.applied and account.is_same(gradient):
+            if gradient is not None and account.is_same(gradient):
                 account.remember(gradient)
 
     def loss_scaled(self, scaler: GradScaler) -> None:
@@ -307,7 +335,7 @@ class Ledger:
             self.account(parameter).scaler = None
         for each in self._fresh_in(held):
             each.read_at.discard(self._session.site())
-        self.accept_writes(held)
+        self._accept_writes(held)
 
 
 def _hand_over(account: Account) -> None:

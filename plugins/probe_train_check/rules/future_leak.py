@@ -1,7 +1,6 @@
 """A model that predicts the next token, and can see it."""
 
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,8 +15,6 @@ from probe_train_check.leak_rule import LeakRule
 CUTS = 4
 MIN_LABELS = 8
 MIN_NEXT, MAX_CURRENT = 0.99, 0.9
-
-_ROUTING = re.compile("moe|expert|router|sparsemlp", re.IGNORECASE)
 
 
 @dataclass
@@ -52,6 +49,7 @@ class FutureLeak(LeakRule):
             shifts = [found for slot, x in inputs for found in _shifts(loss, slot, x)]
             if shifts:
                 self._is_settled = True
+                self.loop.batches.sequences_found(len(shifts[0].sequence))
                 self._judge(Experiment(forward, calls, budget), loss, shifts)
                 return
 
@@ -71,14 +69,11 @@ class FutureLeak(LeakRule):
             f"The model can see its labels: changing the inputs from position {cut} on changed "
             f"the predictions before it by {leak.gap:.2g} of their largest value."
         )
-        is_routed = _ROUTING.search(type(leak.module).__name__)
-        if is_routed:
-            message += " That is deliberate if experts have a capacity, or choose their tokens."
         remedy = (
             "Mask later positions with a bool mask, -inf or is_causal=True: a float mask of 0 and "
             "1 is only added. Pad convolutions on the left, and run recurrences in one direction."
         )
-        self.leaks("medium" if is_routed else "high", leak, message, remedy)
+        self.leaks("high", leak, message, remedy)
 
 
 def _shifts(loss: Loss, slot: Slot, value: Tensor) -> Iterator[_Shift]:
@@ -144,7 +139,8 @@ def _try(experiment: Experiment, loss: Loss, shift: _Shift) -> tuple[bool, tuple
         if gap > LIMIT:
 
             def earlier(tensor: Tensor, cut: int = cut) -> list[Tensor]:
-                return [grid[row, :cut] for grid in as_grid(tensor, rows, length)]
+                grids = as_grid(tensor, rows, length) or as_grid(tensor, rows, length - 1)
+                return [grid[row, :cut] for grid in grids]
 
             return True, (cut, experiment.confirm(gap, {}, changes, earlier))
         has_effect |= not torch.equal(before, after)

@@ -41,7 +41,7 @@ class LossBroadcast(Rule):
         self._broadcasts: Marks[_Broadcast] = Marks()
         self._counts: Counter[Site] = Counter()
 
-    def backward_begins(self) -> None:
+    def backward_begins(self, roots: list[Tensor]) -> None:
         self.checked = "No [N, 1] met an [N] on the way to a mean or a sum."
 
     def function_ran(self, call: FunctionCall) -> None:

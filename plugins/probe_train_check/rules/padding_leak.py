@@ -97,6 +97,8 @@ class PaddingLeak(LeakRule):
     def _swap(self, experiment: Experiment, padding: _Padding) -> bool:
         """Both sides get real tokens, since a model may also find its padding by the id."""
         slot, value = next(iter(padding.filled.items()))
+        if slot.is_compared and padding.padded[padding.row, -1]:
+            return False  # It may take the last token that is not padding, which would move.
         real = value[~padding.padded]
         other = next((each for each in real if not torch.equal(each, real[0])), None)
         if other is None:

@@ -4,24 +4,24 @@ import random
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, WeightedRandomSampler
 
 from probe_runner.observing import FunctionCall, Site
 from probe_runner.plugin import op_info
 from probe_train_check.facts.batches import Epoch, digest
 from probe_train_check.facts.gradients import Applied
-from probe_train_check.facts.marks import Marks, results
+from probe_train_check.facts.marks import Marks
 from probe_train_check.facts.modes import DROPPING, drops
 from probe_train_check.rule import OCCURRENCES, Rule, listed
 
 # A smaller dataset can come in the same order twice by chance.
 MIN_SAMPLES = 16
-# The states are kept for this many updates after each seeding, and so many in all.
+# torch's state is read for this many updates after each seeding.
 UPDATES_AFTER_SEED = 4
 MAX_STATES = 256
 
@@ -32,11 +32,22 @@ class _Generator:
 
     name: str
     read: Callable[[Applied], Hashable]
-    seeded_at: Site | None = None
-    updates_left: int = 0
     previous: Hashable = None
     states: dict[Hashable, int] = field(default_factory=dict)
-    repeats: list[tuple[int, int]] = field(default_factory=list)
+    repeats: list[str] = field(default_factory=list)
+    first_repeat: int | None = None
+
+    def repeats_itself(self, applied: Applied, was_drawn_from: bool) -> bool:
+        """True once, at the third repeat. A state that merely stays the same is unused."""
+        state, step = self.read(applied), applied.update.step
+        is_used, self.previous = was_drawn_from or state != self.previous, state
+        if state not in self.states and len(self.states) < MAX_STATES:
+            self.states[state] = step
+        elif state in self.states and is_used and len(self.repeats) < OCCURRENCES:
+            self.repeats.append(f"step {step} as step {self.states[state]}")
+            self.first_repeat = self.first_repeat or step
+            return len(self.repeats) == OCCURRENCES
+        return False
 
 
 class RepeatedRandomness(Rule):
@@ -47,26 +58,24 @@ class RepeatedRandomness(Rule):
 
     def start(self) -> None:
         self._torch = _Generator("torch", _torch_state)
-        self._optimizer: weakref.ref[torch.optim.Optimizer] | None = None
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._orders: dict[tuple[str | None, int | None], tuple[Hashable, int]] = {}
         self._drawn: Marks[bool] = Marks()
         self._trained_on_draw = False
-        numpy = _Generator("NumPy", lambda _: digest(np.random.get_state(legacy=False)))
-        python = _Generator("Python", lambda _: hash(random.getstate()[1]))
-        self._generators = [self._torch, numpy, python]
-        for owner, name, generator in [
-            (torch, "manual_seed", self._torch),
-            (torch.random, "manual_seed", self._torch),
-            (np.random, "seed", numpy),
-            (random, "seed", python),
-        ]:
-            self.loop.follow(owner, name, before=partial(self._seeded, generator))
+        self._seeded_at: Site | None = None
+        self._updates_to_watch = 0
+        # Their `seed` is not followed: numba and pickle know those functions by their identity.
+        self._others = [
+            _Generator("NumPy", lambda _: digest(np.random.get_state(legacy=False))),
+            _Generator("Python", lambda _: hash(random.getstate()[1])),
+        ]
+        for owner in (torch, torch.random):
+            self.loop.follow(owner, "manual_seed", before=self._seeded)
         # `fork_rng` ends with this, which undoes any seed inside it.
         self.loop.follow(torch, "set_rng_state", before=lambda *_, **__: self._forget_draws())
 
-    def _seeded(self, generator: _Generator, *_: object, **__: object) -> None:
-        generator.seeded_at, generator.updates_left = self.session.site(), UPDATES_AFTER_SEED
+    def _seeded(self, *_: object, **__: object) -> None:
+        self._seeded_at, self._updates_to_watch = self.session.site(), UPDATES_AFTER_SEED
 
     def _forget_draws(self) -> None:
         self._drawn.clear()
@@ -74,64 +83,45 @@ class RepeatedRandomness(Rule):
 
     def function_ran(self, call: FunctionCall) -> None:
         """Right after a seed, see whether random numbers are drawn and then trained on."""
-        if self._torch.updates_left < UPDATES_AFTER_SEED or self._trained_on_draw:
-            return
-        if _draws(call) or self._drawn.among(call):
+        is_due = self._updates_to_watch == UPDATES_AFTER_SEED and self.loop.updates
+        if is_due and (_draws(call) or self._drawn.among(call)):
             self._drawn.pass_on(call, True)
-            self._trained_on_draw = torch.is_grad_enabled() and any(
-                x.requires_grad and not x.is_leaf for x in results(call)
-            )
+
+    def backward_begins(self, roots: list[Tensor]) -> None:
+        self._trained_on_draw |= any(map(self._drawn.get, roots))
 
     def updated(self, applied: Applied) -> None:
         if applied.update.optimizer not in self._optimizers:
             # A new optimizer begins another run, as in a sweep, which may well repeat the last.
             self._optimizers.add(applied.update.optimizer)
             self._orders.clear()
-            for generator in self._generators:
+            for generator in (self._torch, *self._others):
                 generator.states.clear()
         if self.loop.updates > 1:
             self.checked = self.checked or "No seed brought back an earlier random state."
-        for generator in self._generators:
-            if generator.updates_left:
-                self._check_state(generator, applied)
+        if self._updates_to_watch and self._seeded_at is not None:
+            self._updates_to_watch -= 1
+            if self._torch.repeats_itself(applied, self._trained_on_draw) and not self._has_high():
+                self._report_seed("high", self._torch, self._seeded_at, "")
+        for generator in self._others:
+            # One helper often seeds all three generators, and that is one fault.
+            if generator.repeats_itself(applied, False) and not self.findings:
+                excuse = " That is deliberate if those steps are meant to get the same data."
+                self._report_seed("medium", generator, applied.site, excuse)
         self._forget_draws()
 
-    def _check_state(self, generator: _Generator, applied: Applied) -> None:
-        state, step = generator.read(applied), applied.update.step
-        # A state that stays the same is unused, unless a seed keeps bringing it back.
-        is_used = state != generator.previous or (
-            generator is self._torch and self._trained_on_draw
-        )
-        generator.previous, generator.updates_left = state, generator.updates_left - 1
-        if state in generator.states and is_used:
-            generator.repeats += [(generator.states[state], step)] * (
-                len(generator.repeats) < OCCURRENCES
-            )
-            if len(generator.repeats) == OCCURRENCES and not self._is_explained(generator):
-                self._report_seed(generator)
-        elif len(generator.states) < MAX_STATES:
-            generator.states.setdefault(state, step)
+    def _has_high(self) -> bool:
+        return any(each.severity == "high" for each in self.findings.values())
 
-    def _is_explained(self, generator: _Generator) -> bool:
-        """One helper often seeds all three generators, and that is one fault."""
-        has_high = any(each.severity == "high" for each in self.findings.values())
-        return has_high or ("seed" in self.findings and generator is not self._torch)
-
-    def _report_seed(self, generator: _Generator) -> None:
-        assert generator.seeded_at is not None
-        pairs = [f"step {later} as step {first}" for first, later in generator.repeats]
-        message = (
-            f"This seed makes training repeat {generator.name}'s random numbers: {listed(pairs)}."
-        )
-        if generator is not self._torch:
-            message += " That is deliberate if those steps are meant to get the same data."
+    def _report_seed(self, severity: str, generator: _Generator, site: Site, excuse: str) -> None:
         self.fail(
-            "high" if generator is self._torch else "medium",
-            generator.seeded_at,
-            message,
+            severity,
+            site,
+            f"A seed inside the loop makes training repeat {generator.name}'s random numbers: "
+            f"{listed(generator.repeats)}.{excuse}",
             "Seed once, before the loop. For fixed samples in an evaluation, use a generator of "
             "its own, or torch.random.fork_rng().",
-            step=generator.repeats[0][1],
+            step=generator.first_repeat,
             key="seed",
         )
 
@@ -160,7 +150,7 @@ class RepeatedRandomness(Rule):
         self._orders[place] = identity, epoch.step
         if earlier is not None:
             self.checked = "Each epoch is shuffled anew, and no seed brought back an earlier state."
-        if earlier != identity or any(each.severity == "high" for each in self.findings.values()):
+        if earlier != identity or self._has_high():
             return
         epochs = f"The epochs from step {step} and from step {epoch.step} have the same order"
         if is_distributed:
@@ -168,8 +158,8 @@ class RepeatedRandomness(Rule):
             remedy = "Call sampler.set_epoch(epoch) at the start of each epoch."
             self.fail("high", epoch.site, message, remedy, step=epoch.step)
         else:
-            was_seeded = self._torch.updates_left and getattr(sampler, "generator", None) is None
-            site = self._torch.seeded_at if was_seeded else None
+            was_seeded = self._updates_to_watch and getattr(sampler, "generator", None) is None
+            site = self._seeded_at if was_seeded else None
             message = (
                 f"{epochs}, although the DataLoader shuffles: its generator had the same state."
             )

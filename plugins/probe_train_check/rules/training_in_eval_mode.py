@@ -3,7 +3,7 @@
 import weakref
 from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 
 from probe_runner.observing import Call, FunctionCall, Site, tensors_in
 from probe_train_check.facts.gradients import Applied
@@ -64,7 +64,7 @@ class TrainingInEvalMode(Rule):
             history.calls.add(model.training)
             history.called_at = call.site
 
-    def backward_begins(self) -> None:
+    def backward_begins(self, roots: list[Tensor]) -> None:
         for history in self._models.values():
             history.awaits_backward = False
 

@@ -70,7 +70,7 @@ class UntiedWeights(Rule):
         else:
             self._first_slots[param] = slot
 
-    def backward_begins(self) -> None:
+    def backward_begins(self, roots: list[Tensor]) -> None:
         self._loading = False  # A load that raised has no end.
         if self._ties:
             self.checked = f"{counted(len(self._ties), 'tie')} held."

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from probe_runner.capture.bus import Subscriber
-from probe_runner.capture.graph_recording import is_tracing
+from probe_runner.capture.graph_recording import is_tracing, never_compile
 from probe_runner.capture.patches import wrap
 from probe_runner.capture.tracker import Tracker
 
@@ -39,3 +39,6 @@ class FollowedSource:
         tracker = self._tracker
         if tracker.running and not (tracker.thread.busy or self._subscriber.failed):
             tracker.guarded(tracker.bus.send, ((self._subscriber, action),))
+
+
+never_compile(FollowedSource._send, nor_its_callees=True)
