@@ -7,6 +7,7 @@ from _harness import WORKLOADS, print_table, probe_command, run_workload
 
 ROWS = {
     "bare": [sys.executable],
+    "guard": probe_command("task=guard"),
     "overflow_check mix": probe_command("task=overflow_check", "level=mix"),
     "tensor_check mix": probe_command("task=tensor_check", "level=mix"),
     "train_check": probe_command("task=train_check"),

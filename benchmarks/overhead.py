@@ -105,6 +105,7 @@ def all_rows() -> list[Row]:
     levels = ("L0", "L1", "mix") if importlib.util.find_spec("msprobe") else ()
     return [
         Row("bare, default allocator", [sys.executable, SCRIPT, "none"], environment={}),
+        task("guard", "L1"),
         task("overflow_check", "L1"),
         task("overflow_check", "mix"),
         task("overflow_check", "mix", outside_steps=True),

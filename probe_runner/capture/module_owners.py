@@ -8,7 +8,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 from probe_runner.capture.graph_recording import is_tracing
 from probe_runner.capture.patches import wrap
@@ -21,6 +24,7 @@ class ModuleOwners:
 
     def install(self, undo: ExitStack) -> None:
         undo.callback(register_module_module_registration_hook(self.add).remove)
+        undo.callback(register_module_parameter_registration_hook(self.add).remove)
         wrap(undo, nn.Module, "__setstate__", self._noting_copies)
 
     def add(self, holder: nn.Module, *_: object) -> None:
@@ -33,6 +37,12 @@ class ModuleOwners:
             self.add(module)
 
         return set_state
+
+    def outermost(self) -> list[nn.Module]:
+        """The models that no other module holds, in the order of their making."""
+        everyone = list(self._holders.values())
+        held = {id(child) for each in everyone for _, child in children(each)}
+        return [each for each in everyone if id(each) not in held]
 
     def outermost_holder(self, module: nn.Module) -> nn.Module:
         # If several modules hold the same child, the one that was built first is its owner.

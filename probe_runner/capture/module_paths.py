@@ -118,7 +118,8 @@ def _wrapped_child(kind: Any) -> str | None:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    child = dict(children(module)).get(wrapped_child(module) or "")
+    name = wrapped_child(module)
+    child = dict(children(module)).get(name) if name else None
     return module if child is None else unwrapped(child)
 
 

@@ -14,9 +14,11 @@ def wrap(undo: ExitStack, owner: Any, name: str, make: Callable[[Any], Any]) -> 
     """Set `owner.name` to `make(original)`, until `undo` closes."""
     original = inspect.getattr_static(owner, name)
     inherited = name not in vars(owner)
-    replacement: Any = functools.wraps(original)(make(original))
+    is_class_method = isinstance(original, ClassMethodDescriptorType | classmethod)
+    function = original.__func__ if isinstance(original, classmethod) else original
+    replacement: Any = functools.wraps(function)(make(function))
     never_compile(replacement)
-    if isinstance(original, ClassMethodDescriptorType):
+    if is_class_method:
         replacement = classmethod(replacement)
     setattr(owner, name, replacement)
 

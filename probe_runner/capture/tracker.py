@@ -21,6 +21,7 @@ from probe_runner.capture.steps import Clock
 from probe_runner.config.patterns import Ranges
 from probe_runner.config.settings import Settings
 from probe_runner.ops.info import OpInfo
+from probe_runner.results.findings import Finding
 from probe_runner.tensors.nested import tensors_in
 
 _KINDS = {"L0": ("module",), "L1": ("api",), "L2": ("kernel",), "mix": ("module", "api")}
@@ -40,6 +41,7 @@ class Owner(Protocol):
     def note(self, text: str) -> None: ...
     def failed(self, error: Exception) -> None: ...
     def abandon(self) -> None: ...
+    def flush(self) -> None: ...
 
 
 class ThreadState(threading.local):
@@ -67,11 +69,13 @@ class Tracker:
         self.backwards: dict[Call, Call] = {}
         self.modes = Modes()
         self.world = World()
+        self.patches = contextlib.ExitStack()  # Closing it removes the capture.
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.running = True
         self.watching = self.closing = self.replays = False
         self.crash: BaseException | None = None
         self.interruption: Callable[[], None] | None = None
+        self.replay_findings: list[Finding] = []
         self._postponed: list[Callable[[], None]] = []
         self.seen = self.modules_called = self.updates = self.backward_passes = 0
         self.unrecorded_calls = 0
@@ -121,28 +125,30 @@ class Tracker:
     def _run_postponed(self) -> None:
         self.thread.busy = True
         try:
-            while self._postponed:
-                self._postponed.pop(0)()
+            with torch._C._EnableTorchFunction():
+                while self._postponed:
+                    self._postponed.pop(0)()
         finally:
             self.thread.busy = False
 
     @contextlib.contextmanager
-    def replaying(self, step: int, watched: bool) -> Iterator[None]:
+    def replaying(self, step: int, watched: bool) -> Iterator[list[Finding]]:
         """Take the block for that step of the run, and then go on where the run was.
 
         If it is `watched`, the dormant subscribers get its events. Otherwise nobody does.
+        The list that it gives is filled with what they report.
         """
         thread, clock = self.thread, self.clock
         outer = thread.busy, thread.call, thread.module, thread.optimizing
         counts = self.modules_called, self.updates
         self.clock = Clock("manual", self._step_ends, self.refresh)
         self.clock.step, self.clock.optimizers = step, clock.optimizers
-        self.replays = True
+        self.replays, self.replay_findings = True, []
         if watched:
             self.refresh()
         thread.busy, thread.call, thread.module, thread.optimizing = not watched, None, None, False
         try:
-            yield
+            yield self.replay_findings
         finally:
             if watched and self.running:
                 self.guarded(self.bus.end_step, step, True)
@@ -197,11 +203,17 @@ class Tracker:
         return self.world.rank in self._ranks
 
     def _is_chosen(self) -> bool:
-        return self.clock.step in self._steps and self.rank_is_chosen
+        # With `replay`, the script's first step is taped whatever `steps` says.
+        is_taped = self.settings.replay is not None and not self.replays
+        return is_taped or self.clock.step in self._steps and self.rank_is_chosen
 
     def add_optimizer(self, optimizer: Any) -> None:
         self.optimizers[id(optimizer)] = optimizer
         self.clock.optimizers.add(id(optimizer))
+
+    def optimizers_in_use(self) -> list[Any]:
+        """Without those from before the probe that train none of the models run under it."""
+        return [each for key, each in self.optimizers.items() if key in self.clock.optimizers]
 
     def notice_forward(self, info: OpInfo, args: Any) -> None:
         """With neither module nor optimizer, a step begins when a weight enters a new graph."""

@@ -20,6 +20,7 @@ _MEANINGS = {
     "ranks": "ranks to watch, written like steps",
     "step_on": "auto (each optimizer step), forward or manual",
     "first_step": "number of a resumed run's first step; auto asks the optimizer",
+    "replay": "a guard run's folder: run its saved step, and not the script's own",
     "scope": "two record names: an inclusive window in execution order",
     "include": "patterns on record names, with * as wildcard",
     "exclude": "the same; it wins over include",

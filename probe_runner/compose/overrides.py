@@ -15,7 +15,17 @@ from probe_runner.job.secrets import without_secrets
 
 MAX_DEPTH = 16
 
-TEXT_KEYS = ("entrypoint", "args", "scope", "include", "exclude", "ignore", "output_dir", "run_id")
+TEXT_KEYS = (
+    "entrypoint",
+    "args",
+    "scope",
+    "include",
+    "exclude",
+    "ignore",
+    "output_dir",
+    "run_id",
+    "replay",
+)
 
 _BOOLEANS = ("true", "false", "yes", "no", "on", "off")
 _NULLS = ("null", "~", "")

@@ -46,6 +46,7 @@ class Settings:
     ignore: list[str] = field(default_factory=list)
     first_step: Any = 0
     disk_budget_mb: float = 5000.0
+    replay: str | None = None
 
     def __post_init__(self) -> None:
         self.level = one_of("level", self.level, LEVELS)

@@ -20,6 +20,12 @@ def failure_of(
         return "failed", failure
     if status == "interrupted":
         return status, reason
+    if failed := by_status.get("replay_failed"):
+        return "failed", failed.error
+    if "replayed" in by_status:  # It ended the script, whose launcher may take that amiss.
+        status, reason = "finished", None
+    elif run.settings.replay and status != "failed":
+        return "failed", "The script ended before a step that the saved one could replace."
     if stopped:  # The other ranks, and so the launcher, may well fail once one has left.
         return "finished", None
     if status == "failed":

@@ -62,6 +62,7 @@ class Task:
     check: Callable[[Any, Settings], None] | None = None
     scope_lists: bool = False
     members: Callable[[Any, Settings], Mapping[str, list[Any]]] | None = None
+    members_sleep: bool = False
     demo: str = "probe_runner.demo"
     subjobs: Callable[[Any, Settings, Mapping[str, "Run"]], Sequence[Subjob]] | None = None
 

@@ -18,6 +18,7 @@ from probe_runner.capture.tracker import Tracker
 from probe_runner.errors import ProbeAbort, StopRun
 from probe_runner.job.environment import TEST_VARIABLE
 from probe_runner.job.planning import Job
+from probe_runner.job.replaying import CapsuleReplay
 from probe_runner.job.running_task import RunningTask, record_failure
 from probe_runner.store.state import ProcessState
 from probe_runner.store.writer import ProcessWriter
@@ -54,7 +55,7 @@ class Observation:
         self._tasks = [*self._members, self._main]
         self._writer: ProcessWriter = self._main.writer
         self.state = self._writer.state
-        self._capture = contextlib.ExitStack()
+        self._capture = self._tracker.patches
         self._stop: tuple[str, bool] | None = None
         self._stop_deadline = 0.0
         self._seen_at_step_end = 0
@@ -68,6 +69,11 @@ class Observation:
             _seed(settings.seed)
         if settings.deterministic:
             self._capture.enter_context(_deterministic())
+        sleepers = self._members if self._job.plugin.task.members_sleep else []
+        for task in self._tasks if settings.replay else sleepers:
+            task.sleep()
+        if settings.replay:
+            self._tracker.guarded(CapsuleReplay, self._tracker, self._writer, self._end_replay)
         for task in self._tasks:
             self._tracker.guarded(task.start, self.request_stop)
         self._tracker.guarded(install_capture, self._tracker, self._capture, existing_objects)
@@ -132,6 +138,14 @@ class Observation:
             self._stop_deadline = time.monotonic() + STOP_PATIENCE_SECONDS
             self._writer.request_stop(self._tracker.clock.step)
 
+    def _end_replay(self, failure: str | None) -> None:
+        self._set_status("replay_failed" if failure else "replayed", failure)
+        self._tracker.halt()
+        self._tracker.interruption = self._raise_end
+
+    def _raise_end(self) -> None:
+        raise self._on_stop("the replayed step is over", False)
+
     def _stop_now(self) -> None:
         if TEST_VARIABLE not in os.environ:  # Other processes may be running other tests.
             self._writer.request_stop(self._tracker.clock.step)
@@ -144,7 +158,7 @@ class Observation:
         self._tracker.interruption = self._raise_stop
         raise self._on_stop(*(self._stop or ("another rank has the answer", False)))
 
-    # The tracker calls the next four methods.
+    # The tracker and the sessions call the next five methods.
 
     def model_called(self) -> None:
         if self._stop_deadline and time.monotonic() > self._stop_deadline:
@@ -159,6 +173,10 @@ class Observation:
             self._stop_now()
         for task in self._tasks:
             task.step_ended()
+
+    def flush(self) -> None:
+        for task in self._tasks:
+            task.flush()
 
     def note(self, text: str) -> None:
         self._writer.note(text)

@@ -1,5 +1,6 @@
 """Checks a job's config and stores it. The command line and the Python API share this."""
 
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from probe_runner.errors import UsageError
 from probe_runner.job.environment import describe_environment
 from probe_runner.job.hooks import Plugin, load_plugin, task_names
 from probe_runner.job.secrets import without_secrets
-from probe_runner.store import files, folders
+from probe_runner.store import capsules, files, folders
 from probe_runner.store.run import Run
 
 
@@ -60,11 +61,14 @@ def plan(
     options = dict(options)
     of_members = _take_members_options(options) if plugin.task.members else {}
     common = schema.build(Settings, settings)
+    if common.replay is not None:  # The script may change its folder, and `latest` may move on.
+        common.replay = os.path.realpath(os.path.expanduser(common.replay))
     job = Job(plugin, common, schema.build(plugin.task.options, options, "task."))
     if plugin.task.members:
         job.members = _plan_members(job, plugin.task.members(job.options, common), of_members)
     if check:
         _check(job)
+        _check_replay(job)
     return job
 
 
@@ -120,6 +124,15 @@ def _check(job: Job) -> None:
         task.check(job.options, job.settings)
     for member in job.members.values():
         _check(member)
+
+
+def _check_replay(job: Job) -> None:
+    if job.settings.replay is None:
+        return
+    if not job.plugin.task.needs_entrypoint:
+        raise UsageError(f"{job.plugin.task.name} watches no script, so it cannot replay a step.")
+    for capsule in capsules.find(job.settings.replay):
+        capsules.verify(capsule)
 
 
 def create_folder(job: Job, command: Sequence[str]) -> Path:

@@ -39,6 +39,10 @@ class RunningTask:
         self.writer.on_long_step = lambda: self._budget.step_is_long(tracker.clock.step)
         tracker.bus.subscribers.append(self._subscriber)
 
+    def sleep(self) -> None:
+        """Watch only the steps that are replayed."""
+        self._subscriber.dormant = True
+
     def start(self, request_stop: Callable[[str, bool], None]) -> None:
         job = self._job
         session = Session(job.settings, self._tracker, self._subscriber, self.writer, request_stop)
@@ -99,7 +103,10 @@ class RunningTask:
 
     def _covered(self) -> list[Subscriber]:
         """A task with members has observed whatever its members observed."""
-        return [self._subscriber] if self._is_member else self._tracker.bus.subscribers
+        if self._is_member:
+            return [self._subscriber]
+        is_replay = self._job.settings.replay is not None
+        return [each for each in self._tracker.bus.subscribers if each.dormant or not is_replay]
 
 
 def record_failure(writer: ProcessWriter, error: Exception, step: int) -> None:

@@ -18,6 +18,8 @@ from probe_runner.results.findings import Finding
 from probe_runner.results.ignoring import Ignores
 from probe_runner.store.tables import TableWriter
 from probe_runner.store.writer import ProcessWriter
+from probe_runner.taping.recorder import Listener
+from probe_runner.taping.taping import Taping
 
 
 class Session:
@@ -60,6 +62,20 @@ class Session:
         FollowedSource(self._tracker, self._subscriber).install(undo, owner, name, before, after)
         return undo
 
+    def tape(self, listener: Listener) -> Taping:
+        """Tape each step from now on, so that the task's dormant members can watch a replay."""
+        taping = Taping(self._tracker, self._subscriber, listener)
+        taping.install(self._tracker.patches)
+        return taping
+
+    def count_observed(self) -> None:
+        """Count something that the task checked without an event, so that the run can be clean."""
+        self._subscriber.observed += 1
+
+    def flush(self) -> None:
+        """Write what every task has reported, before something that may kill the process."""
+        self._tracker.owner.flush()
+
     @property
     def watching(self) -> bool:
         """Whether this task gets the events of the current step, on this rank."""
@@ -72,6 +88,11 @@ class Session:
     @property
     def world_size(self) -> int:
         return self._tracker.world.size
+
+    @property
+    def closing(self) -> bool:
+        """Whether the user's code has ended. One last `step_end` follows that."""
+        return self._tracker.closing
 
     @property
     def crash(self) -> BaseException | None:
@@ -124,6 +145,8 @@ class Session:
         if TEST_VARIABLE in os.environ:
             finding.details.setdefault("test", os.environ[TEST_VARIABLE])
         self._writer.put_finding(object() if key is None else key, finding)
+        if self._tracker.replays:
+            self._tracker.replay_findings.append(finding)
         self._ignored_in_event = self._tracker.seen if self.ignores(finding) else None
 
     def ignores(self, finding: Finding) -> bool:
@@ -141,7 +164,8 @@ class Session:
         """End the user's code when this handler returns, on every rank.
 
         In the Python API, the `with` block ends quietly, or with `abort` raises ProbeAbort.
-        It does nothing right after the handler has reported a finding that is ignored.
+        It does nothing right after the handler has reported a finding that is ignored, nor in
+        a replayed step.
         """
-        if self._ignored_in_event != self._tracker.seen:
+        if self._ignored_in_event != self._tracker.seen and not self._tracker.replays:
             self._request_stop(reason, abort)

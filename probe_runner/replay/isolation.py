@@ -89,25 +89,25 @@ class Guard(TorchDispatchMode):
         self.refusal: str | None = None
         self.drew = False
         self.dtypes: set[torch.dtype] = set()
-        self._own = {_memory(tensor) for tensor in own}
+        self._own = {memory_of(tensor) for tensor in own}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _may_communicate(func):
             self._refuse("it may communicate")
         written = _written_tensors(func, args, kwargs)
-        if any(_memory(tensor) not in self._own for tensor in written):
+        if any(memory_of(tensor) not in self._own for tensor in written):
             self._refuse("it writes to a tensor that is not an argument")
         if torch.Tag.nondeterministic_seeded in func.tags:
             self.drew = True
             self._random.add({tensor.device for tensor in tensors_in(args)}, ())
         self._random.add((), generators_among((*args, *kwargs.values())))
         result = func(*args, **kwargs)
-        given = {_memory(tensor) for tensor in tensors_in(args)}
+        given = {memory_of(tensor) for tensor in tensors_in(args)}
         for tensor in tensors_in(result):
             self.dtypes.add(tensor.dtype)
-            if _memory(tensor) not in given or func is torch.ops.aten.lift_fresh.default:
-                self._own.add(_memory(tensor))
+            if memory_of(tensor) not in given or func is torch.ops.aten.lift_fresh.default:
+                self._own.add(memory_of(tensor))
         return result
 
     def _refuse(self, reason: str) -> None:
@@ -127,5 +127,5 @@ class Guard(TorchDispatchMode):
         self._random.restore()
 
 
-def _memory(tensor: torch.Tensor) -> int:
+def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)

@@ -1,6 +1,7 @@
 """Saves the random generators, so that a rerun draws the same numbers and leaves no trace."""
 
 import contextlib
+import itertools
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
@@ -53,6 +54,34 @@ class RandomState:
                 module = torch.get_device_module(device)
                 read = partial(module.get_rng_state, device)
                 self._save(device, read, partial(module.set_rng_state, device=device), torch.equal)
+
+    def as_of_now(self) -> "RandomState":
+        """The present state of the same generators."""
+        now = RandomState()
+        now._saved = {key: each._replace(state=each.read()) for key, each in self._saved.items()}
+        return now
+
+    def states(self) -> dict[str, Any]:
+        """The saved states, by names that hold in another run of the script."""
+        return {
+            name: each.state for name, each in zip(self._names(), self._saved.values(), strict=True)
+        }
+
+    def with_states(self, states: dict[str, Any]) -> "RandomState":
+        """Only the generators that `states` names, with those states."""
+        other = RandomState()
+        named = zip(self._names(), self._saved.items(), strict=True)
+        other._saved = {
+            key: each._replace(state=states[name]) for name, (key, each) in named if name in states
+        }
+        return other
+
+    def _names(self) -> list[str]:
+        numbers = itertools.count()
+        return [
+            f"generator {next(numbers)}" if isinstance(key, int) else getattr(key, "type", str(key))
+            for key in self._saved
+        ]
 
     def has_moved(self) -> bool:
         """Whether anything was drawn from a saved generator since it was saved."""

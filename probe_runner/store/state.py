@@ -8,7 +8,8 @@ from typing import Any
 class ProcessState:
     """Rewritten at each step's end, so it still says `running` after a kill.
 
-    `status` ends as `finished`, `stopped` (by the task), `raised`, `interrupted` or `probe_failed`.
+    `status` ends as `finished`, `stopped` (by the task), `raised`, `interrupted` or `probe_failed`,
+    and with the key `replay` as `replayed` or `replay_failed`.
     `steps` is one more than the number of the last step that began.
     `seen` counts events of any step, and `observed` those that passed the filters.
     `unmatched` names the patterns that matched nothing here. One is reported only if it matched in

@@ -25,6 +25,8 @@ class ReadingQueue:
     """
 
     real_values = staticmethod(scanning.real_values)
+    begin_norms = staticmethod(scanning.begin_norms)
+    numbers = staticmethod(scanning.numbers)
 
     def __init__(self, note: Callable[[str], None] | None = None) -> None:
         # By the tensor's id. The weak reference tells whether the id still means that tensor.
@@ -50,9 +52,8 @@ class ReadingQueue:
         """Let `norm` answer for all of these during this event, after one wait for their device."""
         unread = [each for each in tensors if not each.is_cpu and id(each) not in self._norms]
         if len(unread) > 1:
-            with unobserved():
-                for values, norm in scanning.quick_norms(unread):
-                    self._norms[id(values)] = weakref.ref(values), norm
+            for values, norm in zip(unread, self.numbers(self.begin_norms(unread)), strict=True):
+                self._norms[id(values)] = weakref.ref(values), norm
 
     def wide_norm(self, values: torch.Tensor) -> float:
         """As `norm`, but computed again in float64 if it overflowed."""

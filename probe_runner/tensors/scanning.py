@@ -4,11 +4,15 @@ Each waits for the tensor's device once, and converts no more than a piece of it
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 
+from probe_runner.tensors.access import unobserved
 from probe_runner.tensors.pieces import piece_size, pieces, with_float64
+
+Key = TypeVar("Key")
 
 _vector_norm = torch.linalg.vector_norm
 # A CPU's dot reads faster than vector_norm, but needs a second call to flatten, which pays from
@@ -32,14 +36,39 @@ def quick_norm(values: torch.Tensor) -> float:
     return _norm_on_device(values).item()
 
 
-def quick_norms(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[torch.Tensor, float]]:
-    """Each tensor with its `quick_norm`, after one wait for each device and dtype."""
-    groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
-    for each in tensors:
-        groups.setdefault((each.device, each.dtype), []).append(each)
-    for (_, dtype), group in groups.items():
-        norms = torch._foreach_norm(group) if dtype in _WIDE_RANGE else map(_norm_on_device, group)
-        yield from zip(group, torch.stack(list(norms)).tolist(), strict=True)
+def begin_norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Each tensor's `quick_norm`, still on its device, with few launches and no wait."""
+    norms = list(tensors)
+    with unobserved():
+        for (device, dtype), places in _places([(t.device, t.dtype) for t in tensors]).items():
+            group = [tensors[place] for place in places]
+            if dtype in _WIDE_RANGE:
+                begun = torch._foreach_norm(group)
+            elif dtype is torch.float16 and device.type == "cuda":
+                begun = torch._foreach_norm(group, 2, torch.float32)
+            else:
+                begun = tuple(map(_norm_on_device, group))
+            for place, norm in zip(places, begun, strict=True):
+                norms[place] = norm
+    return norms
+
+
+def numbers(scalars: Sequence[torch.Tensor]) -> list[float]:
+    """The values of tensors without dimensions, after one wait for each device."""
+    values = [0.0] * len(scalars)
+    with unobserved():
+        for places in _places([each.device for each in scalars]).values():
+            fetched = torch.stack([scalars[place] for place in places]).tolist()
+            for place, value in zip(places, fetched, strict=True):
+                values[place] = value
+    return values
+
+
+def _places(keys: list[Key]) -> dict[Key, list[int]]:
+    places: dict[Key, list[int]] = {}
+    for place, key in enumerate(keys):
+        places.setdefault(key, []).append(place)
+    return places
 
 
 def float64_norm(values: torch.Tensor) -> float:

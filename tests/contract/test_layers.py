@@ -14,8 +14,8 @@ CORE = ROOT / "probe_runner"
 
 # From low to high. The other files at the top of the core are the public modules, above these.
 LAYERS = (
-    "errors progress config results ops tensors store capture replay report job attach launch "
-    "compose cli"
+    "errors progress config results ops tensors store capture replay taping report job attach "
+    "launch compose cli"
 )
 
 

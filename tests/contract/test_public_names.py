@@ -63,6 +63,7 @@ def test_common_keys_and_their_defaults():
         "fail_on": "high",
         "ignore": [],
         "first_step": 0,
+        "replay": None,
         "disk_budget_mb": 5000,
         "demo": "faulty",
     }

@@ -8,6 +8,7 @@ from support import probed
 
 # The most host waits and launches in one step of the transformer, which takes 363 launches bare.
 BUDGETS = {
+    "guard": (1, 500),
     "overflow_check": (363, 1_100),
     "grad_probe": (2, 2_000),
     "tensor_check": (2, 10_000),

@@ -137,15 +137,8 @@ class ApiSource(TorchFunctionMode):
         return call
 
     def install_custom_functions(self, undo: ExitStack) -> None:
-        """Wrap `Function.apply`, which no mode sees, to link a custom backward to its forward.
-
-        Up to torch 2.13, `Function.apply` is Python code that calls the `apply` of its base class.
-        Wrapping that one also catches an alias, `f = MyFunction.apply`, made before the probe.
-        """
-        function = torch.autograd.function
-        calls_base = isinstance(vars(function.Function)["apply"], classmethod)
-        owner = function._SingleLevelFunction if calls_base else function.Function
-        wrap(undo, owner, "apply", self._apply_wrapper)
+        """This links a custom function's backward to its forward."""
+        wrap_custom_functions(undo, self._apply_wrapper)
 
     def _apply_wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -170,6 +163,18 @@ class ApiSource(TorchFunctionMode):
             return tracker.nodes.mark_later
         tracker.nodes.give(next_node_number(), call)
         return None
+
+
+def wrap_custom_functions(undo: ExitStack, make: Callable[[Any], Any]) -> None:
+    """Wrap `Function.apply`, which no mode sees.
+
+    Up to torch 2.13, `Function.apply` is Python code that calls the `apply` of its base class.
+    Wrapping that one also catches an alias, `f = MyFunction.apply`, made before the probe.
+    """
+    function = torch.autograd.function
+    calls_base = isinstance(vars(function.Function)["apply"], classmethod)
+    owner = function._SingleLevelFunction if calls_base else function.Function
+    wrap(undo, owner, "apply", make)
 
 
 def _written(call: Call) -> Slots:

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from probe_runner.capture.events import Call
-from probe_runner.capture.graph_recording import is_tracing
-from probe_runner.capture.module_paths import class_name, wrapped_child
+from probe_runner.capture.graph_recording import is_tracing, never_compile
+from probe_runner.capture.module_paths import class_name, unwrapped, wrapped_child
 from probe_runner.capture.patches import wrap
 from probe_runner.capture.sources.calls import CallRunner
 from probe_runner.capture.sources.optimizers import OptimizerSource
@@ -35,14 +35,14 @@ class ModuleSource:
         tracker, thread = self._tracker, self._tracker.thread
 
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_tracing() or thread.busy or not tracker.running or wrapped_child(module):
+            if is_tracing() or thread.busy or not tracker.running:
                 return original(module, *args, **kwargs)
             caller = thread.module
-            if caller is not None and not self._makes_calls():
+            if caller is not None and (not self._makes_calls() or wrapped_child(module)):
                 return original(module, *args, **kwargs)
             call = tracker.guarded(self._open, module, caller, args, kwargs)
             try:
-                thread.module = module
+                thread.module = module if caller is not None else unwrapped(module)
                 if call is None:
                     return original(module, *args, **kwargs)
                 return self._run(call, original, (module, *args), kwargs)
@@ -71,10 +71,12 @@ class ModuleSource:
         if getattr(module, "_is_replica", False):
             tracker.owner.note("nn.DataParallel's replicas were not observed. Use DDP to see them.")
             return None
-        path = tracker.paths.path(module, caller)
+        # A wrapper's call counts as its model's: under torch.compile, that one is never seen.
+        model = unwrapped(module)
+        path = tracker.paths.path(model, caller)
         if caller is None and not tracker.in_backward():
-            self._model_called(module)
-        if not self._makes_calls():
+            self._model_called(model)
+        if model is not module or not self._makes_calls():
             return None
         op = class_name(module)
         stem = f"Module.{path}.{op}.forward" if path else f"Module.{op}.forward"
@@ -114,3 +116,6 @@ class ModuleSource:
                 return original(tensors)
 
         return has_torch_function
+
+
+never_compile(ModuleSource._makes_calls, wrapped_child, unwrapped, nor_its_callees=True)

@@ -225,9 +225,7 @@ class OptimizerSource:
     def _gradients_cleared(self, holder: Optimizer | torch.nn.Module) -> None:
         """A loop that throws non-finite gradients away, without applying them, skips a step."""
         tracker = self._tracker
-        in_use = [
-            each for key, each in tracker.optimizers.items() if key in tracker.clock.optimizers
-        ]
+        in_use = tracker.optimizers_in_use()
         if not in_use or self._running or self._trainer_step or tracker.in_backward():
             return
         tensors = _held_by(holder) if isinstance(holder, Optimizer) else list(holder.parameters())

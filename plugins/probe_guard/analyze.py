@@ -1,0 +1,89 @@
+"""Joins the tracer's findings with what the guard knows, and plots the run up to them."""
+
+import contextlib
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from probe_guard.options import TRACER
+from probe_guard.sections import charts
+from probe_runner.plugin import Analysis, Finding, Run, merge_by_site
+
+
+def combine(run: Run, tracer: Analysis) -> Analysis:
+    reported = [each for each in run.reported if each.task != TRACER]
+    own = [each for each in reported if each.kind != "replayed"]
+    traced = [each for each in tracer.findings if each.kind in ("origin", "received")]
+    for replayed in (each for each in reported if each.kind == "replayed"):
+        for finding in traced:
+            if finding.rank == replayed.rank:
+                _add(finding, replayed)
+    if any(each.kind == "origin" for each in traced):
+        # The other ranks got the bad gradients from that one, so their own replays were clean.
+        origins = {each.rank for each in traced}
+        own = [each for each in own if each.kind != "unreproduced" or each.rank in origins]
+    findings = [replace(each, task="guard") for each in traced] + _merged(own)
+    for finding in findings:
+        _add_command(finding, run)
+    notes = [
+        note for each in run.members.values() for p in each.processes for note in p.state.notes
+    ]
+    return Analysis(findings, charts(run, findings), notes, _summary(run))
+
+
+def _merged(findings: list[Finding]) -> list[Finding]:
+    in_order = sorted(findings, key=lambda each: each.moment)
+    return merge_by_site(in_order, key=lambda each: (each.kind, each.site))
+
+
+def _add(finding: Finding, replayed: Finding) -> None:
+    details = dict(replayed.details)
+    finding.details.update(details)
+    sentences = [finding.message, *_sentences(details)]
+    finding.message = " ".join(sentences)
+
+
+def _add_command(finding: Finding, run: Run) -> None:
+    """It takes the place of the reproducer's command. That script stays under `repro`."""
+    command = run.environment.get("command", [])
+    # A script that starts the probe itself is given `replay` in its own call.
+    if "capsule" in finding.details and command and not command[0].endswith(".py"):
+        if Path(command[0]).name.startswith("python") and command[1:2] != ["-m"]:
+            command = command[1:] if command[0] == sys.executable else command
+        elif command[0] == sys.executable:
+            command = ["python", *command[1:]]
+        folder = Path(finding.details["capsule"]) if finding.kind == "spike" else run.path
+        with contextlib.suppress(ValueError):
+            folder = folder.relative_to(Path.cwd())
+        words = ["probe-runner", f"task={TRACER}", f"replay={folder}", "--", *command]
+        finding.details["command"] = shlex.join(words)
+
+
+def _sentences(details: dict[str, Any]) -> list[str]:
+    said = []
+    if "skips" in details:
+        said.append(f"A GradScaler skipped {details['skips']} steps in a row for it.")
+    if "sample" in details:
+        said.append(f"Sample {details['sample']} of {_batch(details)} is at fault.")
+    if details.get("likely"):
+        said.append(
+            "The op is only likely: the update was tried again from the state that it left."
+        )
+    if "same_loss" in details:
+        bits = "the same bits as" if details["same_loss"] else "other bits than"
+        said.append(f"The replayed loss has {bits} the run's.")
+    return said
+
+
+def _batch(details: dict[str, Any]) -> str:
+    if details["batches"] <= 1:
+        return "the batch"
+    which = f"batch {details['batch']}" if "batch" in details else "a batch"
+    return f"{which} (of {details['batches']} in the step)"
+
+
+def _summary(run: Run) -> str:
+    steps = max((process.state.observed_steps for process in run.processes), default=0)
+    return f"Checked {steps:,} step{'s' * (steps != 1)} for NaN and Inf."

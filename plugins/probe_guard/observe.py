@@ -1,0 +1,209 @@
+"""Checks each step once, and hands a suspicious one to `Inquiry`."""
+
+import contextlib
+import math
+import time
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+
+from probe_guard import messages
+from probe_guard.history import History
+from probe_guard.inquiry import Case, Inquiry, PastUpdate
+from probe_guard.options import Options
+from probe_guard.ranks import any_rank, is_sharded
+from probe_guard.scan import values_of
+from probe_guard.suspects import Screen, Suspect
+from probe_runner.observing import Session, Update, tensors_in, unobserved
+from probe_runner.plugin import Finding
+
+# A GradScaler skips a step now and then. This many in a row are worth a replay.
+SKIPS_TO_REPLAY = 5
+MAX_OUTPUTS = 16
+HISTORY_SECONDS = 30
+
+
+@contextlib.contextmanager
+def observe(session: Session, options: Options) -> Iterator[None]:
+    guard = Guard(session, options)
+    yield
+    guard.finish()
+
+
+class Guard:
+    def __init__(self, session: Session, options: Options) -> None:
+        self._session = session
+        self._options = options
+        # Before `tape`, so that these handlers see a tape before it is cut.
+        session.subscribe(
+            before_backward=self.before_backward,
+            after_backward=self.after_backward,
+            before_update=self.before_update,
+            after_update=self.after_update,
+            step_end=self.step_end,
+        )
+        self._taping = session.tape(self)
+        self._screen = Screen(session)
+        self._inquiry = Inquiry(session, options, self._taping, self._screen)
+        self._history = History()
+        self._history_due = 0.0
+        self._losses: list[torch.Tensor] = []
+        self._outputs: list[tuple[Hashable, torch.Tensor, bool]] = []
+        self._clipped_norm: torch.Tensor | None = None
+        self._has_gradients = self._trains = False
+        self._checked: set[int] = set()
+        self._past_update: PastUpdate | None = None
+        self._skips = self._skips_in_a_row = self._applied = 0
+        self._spike: Finding | None = None
+        self._recorded_step = -1
+
+    def before_backward(self, roots: list[torch.Tensor]) -> None:
+        self._trains = True
+        # A loss may mask what an output holds, so from here on the loss speaks for the outputs.
+        self._outputs = [each for each in self._outputs if not each[2]]
+        with unobserved():
+            for values in map(values_of, roots):
+                if values is not None:
+                    self._losses.append(values.sum())
+
+    def after_backward(self) -> None:
+        self._has_gradients = True
+        self._checked.clear()
+        if not self._taping.optimizers():  # The script updates its weights by hand.
+            self._check()
+
+    def gradients_ready(self) -> None:
+        self._has_gradients = True
+        if self._losses:
+            self._check()
+
+    def clipped(self, norm: torch.Tensor) -> None:
+        self._clipped_norm = values_of(norm)
+
+    def model_returned(self, model: Any, result: Any) -> None:
+        awaits_backward = torch.is_grad_enabled()
+        if awaits_backward and self._trains:
+            return
+        outputs = [each for each in map(values_of, tensors_in(result)) if each is not None]
+        for index, norm in enumerate(self._session.readings.begin_norms(outputs[:MAX_OUTPUTS])):
+            self._outputs.append(((id(model), index), norm, awaits_backward))
+        self._session.count_observed()
+
+    def bad_number_read(self, value: float) -> None:
+        key = self._session.site()[:2]
+        if self._screen.is_new(key, value):
+            self._open(Case([Suspect("number", key, value)], self._taping.tape, self._session.step))
+
+    def before_update(self, update: Update) -> None:
+        if id(update.optimizer) not in self._checked:
+            self._check(update)
+
+    def after_update(self, update: Update) -> None:
+        self._checked.discard(id(update.optimizer))
+        if not update.skipped:
+            optimizer = weakref.ref(update.optimizer)
+            self._past_update = PastUpdate(optimizer, self._session.site(), update.step)
+
+    def tape_ends(self) -> None:
+        if self._losses or self._outputs or self._has_gradients:
+            self._check()
+
+    def step_end(self, step: int) -> None:
+        if self._session.closing:
+            self._check(is_last=True)
+        elif not self._taping.tape.has_graph or not self._taping.optimizers():
+            self.tape_ends()
+        if time.monotonic() > self._history_due:
+            self._write_history()
+
+    def _check(self, update: Update | None = None, is_last: bool = False) -> None:
+        tape, session = self._taping.tape, self._session
+        losses, outputs, clipped = self._losses, self._outputs, self._clipped_norm
+        weights = self._weights() if update or self._has_gradients or is_last else []
+        graded = self._with_gradients(update, weights)
+        self._losses, self._outputs, self._clipped_norm, self._has_gradients = [], [], None, False
+        scale = tape.scale.copy if tape.scale else None
+        extras = [*losses, *(each[1] for each in outputs)]
+        extras += [each.reshape(()) for each in (clipped, scale) if each is not None]
+        check = self._screen.check(weights, graded, tape.buffers(), extras)
+        numbers = iter(check.extras)
+        loss_values = [next(numbers) for _ in losses]
+        suspects = [Suspect("loss", "loss", each) for each in loss_values]
+        suspects += [Suspect("output", each[0], next(numbers)) for each in outputs]
+        suspects = [each for each in suspects if self._screen.is_new(each.key, each.value)]
+        norm = check.gradient_norm if clipped is None else next(numbers)
+        divisor = next(numbers, 1.0) or math.nan
+        case = Case(check.suspects + suspects, tape, session.step, losses, session.site(), weights)
+        case.optimizers = self._taping.optimizers()
+        case.past_update, case.crash = self._past_update, session.crash if is_last else None
+        if update is not None:
+            self._judge_update(case, update)
+            if update.grad_scale is not None and norm is not None:
+                norm /= divisor
+        self._record(case, sum(loss_values) / divisor if losses else None, norm)
+        if case.suspects or case.together or case.crash or self._options.verify_replay and losses:
+            self._open(case)
+
+    def _weights(self) -> list[torch.Tensor]:
+        groups = [group for each in self._taping.optimizers() for group in each.param_groups]
+        weights = [each for group in groups for each in group["params"]]
+        return weights or [w for w in self._session.parameters().values() if w.requires_grad]
+
+    def _with_gradients(self, update: Update | None, weights: list[torch.Tensor]) -> list[Any]:
+        """All optimizers' gradients are checked at once, before the first update writes."""
+        if self._taping.tape.scale is None and not (update and update.skipped):
+            self._checked.update(map(id, self._taping.optimizers()) if update else ())
+            return weights if update or self._has_gradients else []
+        # Another optimizer's gradients are still scaled, and may overflow and be skipped.
+        return list(update.parameters()) if update else []
+
+    def _judge_update(self, case: Case, update: Update) -> None:
+        case.has_masters = bool(update.copies)
+        self._applied += not update.skipped
+        self._skips_in_a_row = self._skips_in_a_row + 1 if update.skipped else 0
+        if update.skipped:
+            self._skips += 1
+            self._session.report(messages.skips(self._skips, case.step), "skips")
+            # Only the forward's faults count, unless the skipping does not end.
+            if self._skips_in_a_row == SKIPS_TO_REPLAY:
+                case.skips = SKIPS_TO_REPLAY
+            else:
+                case.suspects = [each for each in case.suspects if each.role != "gradient"]
+        if is_sharded(case.weights):
+            can_replay = not (case.first("weight") or case.tape.gap)
+            case.elsewhere, cannot = any_rank([bool(case.suspects), not can_replay], case.weights)
+            case.together = (case.elsewhere or self._options.verify_replay) and not cannot
+
+    def _open(self, case: Case) -> None:
+        self._taping.later(lambda: self._inquiry.hold(case))
+
+    def _record(self, case: Case, loss: float | None, norm: float | None) -> None:
+        if loss is None or case.step == self._recorded_step:
+            return
+        self._recorded_step = case.step
+        for name, value in (("loss", loss), ("gradient norm", norm)):
+            rise = self._history.add(case.step, name, value)
+            if value is not None and rise >= self._options.spike_factor:
+                self._report_spike(case, name, value, rise)
+
+    def _report_spike(self, case: Case, name: str, value: float, rise: float) -> None:
+        if self._spike is None:
+            spike = self._spike = messages.spike(name, value, rise, case.step)
+            if self._options.capsule_on_spike:
+                self._taping.later(lambda: self._inquiry.save_capsule(case, spike, "spike"))
+        elif self._spike.details["last_step"] != case.step:
+            self._spike.details["count"] += 1
+            self._spike.details["last_step"] = case.step
+        self._session.report(self._spike, "spike")
+
+    def _write_history(self) -> None:
+        self._history_due = time.monotonic() + HISTORY_SECONDS
+        if self._recorded_step >= 0:
+            self._history.write(self._session.folder())
+
+    def finish(self) -> None:
+        if self._skips and not self._applied:
+            self._session.note(f"A GradScaler skipped all {self._skips} steps: no update was seen.")
+        self._write_history()

@@ -1,0 +1,97 @@
+"""One check of a step: which of its losses, gradients, weights, buffers and outputs are bad."""
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from probe_guard.scan import values_of, worst
+from probe_runner.observing import Session
+
+Role = Literal["weight", "loss", "gradient", "buffer", "output", "number"]
+
+
+@dataclass
+class Suspect:
+    """`key` is the same in every step. `tensor` is the weight, for a gradient too."""
+
+    role: Role
+    key: Hashable
+    value: float
+    tensor: torch.Tensor | None = None
+
+    @property
+    def bad(self) -> str:
+        return "NaN" if math.isnan(self.value) else "Inf"
+
+    @property
+    def is_certain(self) -> bool:
+        """Outputs, buffers and metrics may hold masks and sentinels, so the tracer judges those."""
+        return self.role in ("weight", "loss", "gradient")
+
+
+@dataclass
+class Check:
+    """The numbers that came back. `extras` are those that were only to be fetched."""
+
+    suspects: list[Suspect] = field(default_factory=list)
+    gradient_norm: float | None = None
+    extras: list[float] = field(default_factory=list)
+
+
+class Screen:
+    """Remembers what was found harmless, so that a mask does not cost a replay at each step."""
+
+    def __init__(self, session: Session) -> None:
+        self._readings = session.readings
+        self._accepted: dict[Hashable, float] = {}
+        self._clean_weights: set[int] = set()
+
+    def accept(self, suspect: Suspect) -> None:
+        self._accepted[suspect.key] = suspect.value
+
+    def is_new(self, key: Hashable, value: float) -> bool:
+        """An accepted Inf does not excuse a NaN."""
+        if math.isfinite(value):
+            return False
+        accepted = self._accepted.get(key)
+        return accepted is None or math.isnan(value) and not math.isnan(accepted)
+
+    def check(
+        self,
+        weights: list[torch.Tensor],
+        with_gradients: list[torch.Tensor],
+        buffers: Iterable[tuple[torch.Tensor, torch.Tensor | None, Hashable]],
+        extras: list[torch.Tensor],
+    ) -> Check:
+        """`buffers` come with their values from the start of the step, and a key."""
+        earlier = {key: before for _, before, key in buffers}
+        items: list[tuple[Role, Hashable, torch.Tensor, torch.Tensor | None]] = [
+            *(("weight", id(each), each, values_of(each)) for each in weights),
+            *(("gradient", -id(each), each, values_of(each.grad)) for each in with_gradients),
+            *(("buffer", key, each, values_of(each)) for each, _, key in buffers),
+        ]
+        read = [(*item[:3], item[3]) for item in items if item[3] is not None]
+        begun = self._readings.begin_norms([item[3] for item in read])
+        numbers = self._readings.numbers(begun + extras)
+        check = Check(extras=numbers[len(read) :])
+        norms = [norm for item, norm in zip(read, numbers, strict=False) if item[0] == "gradient"]
+        check.gradient_norm = math.hypot(*norms) if norms else None
+        for (role, key, tensor, values), norm in zip(read, numbers, strict=False):
+            # A norm also overflows when the values are finite and huge.
+            if self.is_new(key, norm) and self.is_new(key, value := worst([values])):
+                suspect = Suspect(role, key, value, tensor)
+                if self._was_always_so(suspect, earlier.get(key)):
+                    self.accept(suspect)
+                else:
+                    check.suspects.append(suspect)
+        self._clean_weights = set(map(id, weights)) or self._clean_weights
+        return check
+
+    def _was_always_so(self, suspect: Suspect, before: torch.Tensor | None) -> bool:
+        """What a model was built with is a mask, or else shows in the loss."""
+        if suspect.role == "weight":
+            return suspect.key not in self._clean_weights
+        return before is not None and str(worst([before])) == str(suspect.value)

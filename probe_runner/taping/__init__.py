@@ -1,0 +1,1 @@
+"""Tapes a step cheaply, runs it again, and stores it as a capsule."""

@@ -1,0 +1,140 @@
+"""A model's small state at a call: what its forward may read and change, besides its weights."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any, TypeGuard
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from probe_runner.replay.rng import generators_among
+from probe_runner.tensors.access import unobserved, write_count
+
+MAX_BUFFER_BYTES = 1 << 20
+
+_generator_names = WeakIdKeyDictionary()
+# For each model, what its modules held at its first call: plain values, and the marks of tensors.
+_as_built = WeakIdKeyDictionary()
+
+
+class ModelState:
+    """The attributes of each module, and with `buffers` the values of the small buffers too.
+
+    Without `buffers`, it is a later call of the model in one step. A replay then leaves the
+    tensors as its own earlier call left them, and puts back only flags and numbers.
+    """
+
+    def __init__(self, model: nn.Module, buffers: bool) -> None:
+        self.model = model
+        self.is_first = buffers
+        self.attributes = [(each, vars(each).copy()) for each in all_modules(model)]
+        self._tables = [(each._buffers, each._buffers.copy()) for each, _ in self.attributes]
+        self.buffers = (
+            [b for _, t in self._tables for b in t.values() if _is_small(b)] if buffers else []
+        )
+        with unobserved():
+            self.values = [each.clone() for each in self.buffers]
+        if model not in _as_built:
+            _as_built[model] = {id(each): _marks(saved) for each, saved in self.attributes}
+
+    def restore(self) -> None:
+        for module, saved in self.attributes:
+            if self.is_first:
+                _replace(vars(module), saved)
+            else:
+                vars(module).update(plain_values(saved))
+        for table, saved in self._tables if self.is_first else ():
+            _replace(table, saved)
+        # Autograd must not see these writes: a graph of the script's may have saved the buffer.
+        with unobserved():
+            for buffer, value in zip(self.buffers, self.values, strict=True):
+                if buffer.shape == value.shape:
+                    buffer.data.copy_(value)
+
+    def generators(self) -> list[torch.Generator]:
+        known = _generator_names.get(self.model)
+        if known is None:  # Searching every attribute at each call would cost too much.
+            known = _generator_names[self.model] = [
+                (index, name)
+                for index, (_, saved) in enumerate(self.attributes)
+                for name, value in saved.items()
+                if type(value) is torch.Generator
+            ]
+        found = (
+            self.attributes[at][1].get(name) for at, name in known if at < len(self.attributes)
+        )
+        return generators_among(found)
+
+    def buffers_now_and_then(self) -> list[tuple[torch.Tensor, torch.Tensor | None, Hashable]]:
+        values = dict(zip(map(id, self.buffers), self.values, strict=True))
+        return [
+            (buffer, values.get(id(saved.get(name))), (id(table), name))
+            for table, saved in self._tables
+            for name, buffer in table.items()
+            if _is_small(buffer)
+        ]
+
+    def changes(self) -> Iterator[tuple[nn.Module, dict[str, Any]]]:
+        """For a capsule: each module's mode and lasting buffers, and what the run has changed.
+
+        What a module was built with is left out, so that a fix in its `__init__` takes effect.
+        """
+        values = dict(zip(map(id, self.buffers), self.values, strict=True))
+        for (module, saved), (_, table) in zip(self.attributes, self._tables, strict=True):
+            state = {**saved, "_buffers": table}
+            built = _as_built[self.model].get(id(module), {})
+            changed = {key for key, mark in _marks(state).items() if built.get(key) != mark}
+            changed |= {"training", *table.keys() - module._non_persistent_buffers_set}
+            found = {key: each for key, each in (saved | table).items() if key in changed}
+            found = found if self.is_first else plain_values(found)
+            yield module, {key: values.get(id(each), each) for key, each in found.items()}
+
+
+class StoredState:
+    """A `ModelState` as a capsule holds it."""
+
+    def __init__(self, model: nn.Module, changes: list[tuple[nn.Module, dict[str, Any]]]) -> None:
+        self.model = model
+        self._changes = changes
+
+    def restore(self) -> None:
+        for module, changes in self._changes:
+            for name, value in changes.items():
+                table = module._buffers if name in module._buffers else vars(module)
+                if isinstance(value, torch.Tensor):
+                    # The fix under test may be another dtype for the model.
+                    value = value.to(getattr(table.get(name), "dtype", None), copy=True)
+                table[name] = value
+
+
+def _marks(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Values that differ once an attribute or a buffer has been changed. They hold no tensor."""
+    named = {**attributes, **attributes["_buffers"]}
+    tensors = {key: each for key, each in named.items() if type(each) is torch.Tensor}
+    return plain_values(named) | {k: (id(each), write_count(each)) for k, each in tensors.items()}
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """A shared module may be listed twice. This is several times faster than `modules()`."""
+    found = [model]
+    for module in found:
+        if module._modules:
+            found += [each for each in module._modules.values() if each is not None]
+        if len(found) > 100_000:  # A module may hold its own parent.
+            return list(model.modules())
+    return found
+
+
+def _is_small(buffer: Any) -> TypeGuard[torch.Tensor]:
+    is_plain = type(buffer) is torch.Tensor and buffer.layout is torch.strided
+    return is_plain and buffer.nbytes <= MAX_BUFFER_BYTES
+
+
+def plain_values(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {key: each for key, each in attributes.items() if type(each) in (bool, int, float)}
+
+
+def _replace(table: dict[str, Any], saved: dict[str, Any]) -> None:
+    for key in table.keys() - saved.keys():
+        del table[key]
+    table.update(saved)

@@ -1,0 +1,372 @@
+"""Runs a tape again, and leaves the script's models, gradients and generators as they were."""
+
+import contextlib
+import inspect
+import itertools
+import math
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from probe_runner.capture.events import Update
+from probe_runner.capture.module_paths import unwrapped, wrapped_child
+from probe_runner.capture.patches import wrap
+from probe_runner.capture.sites import Frame
+from probe_runner.capture.tracker import Tracker
+from probe_runner.replay.rng import RandomState
+from probe_runner.results.findings import Finding
+from probe_runner.taping.model_state import ModelState
+from probe_runner.taping.tape import (
+    Attribute,
+    Autocast,
+    Drawn,
+    Entry,
+    Held,
+    Made,
+    is_weight,
+    mapped,
+    tensors_of,
+)
+from probe_runner.tensors.access import readable, unobserved
+from probe_runner.tensors.nested import map_leaves
+
+
+@dataclass
+class Outcome:
+    """What a replay gave: the roots of its backwards, and the results of its models' calls.
+
+    `gradients` are by the id of their weight, and `buffers` by the keys of `Tape.buffers`.
+    `error` is what ended the replay early.
+    `numbers` are those that the script read. `first_bad`, in a compiled replay, is the first
+    call that made a non-finite result from finite arguments.
+    `findings` are those that the tasks reported while they watched it.
+    """
+
+    losses: list[torch.Tensor] = field(default_factory=list)
+    outputs: list[torch.Tensor] = field(default_factory=list)
+    gradients: dict[int, torch.Tensor] = field(default_factory=dict)
+    buffers: dict[Hashable, torch.Tensor] = field(default_factory=dict)
+    numbers: list[float] = field(default_factory=list)
+    first_bad: Entry | None = None
+    error: Exception | None = None
+    findings: list[Finding] = field(default_factory=list)
+
+    def is_finite(self) -> bool:
+        tensors = (*self.losses, *self.outputs, *self.gradients.values())
+        return _are_finite(tensors) and all(map(math.isfinite, self.numbers))
+
+
+class _ReachedUpdate(BaseException):
+    """Taped code that holds an optimizer's step, such as a compiled train step, ends there."""
+
+
+class Player:
+    """With `compiled`, compiled code stays so. With `alone`, the other ranks do not replay.
+
+    `inputs` gives other values for some of the tape's held tensors.
+    """
+
+    def __init__(
+        self,
+        tracker: Tracker,
+        *,
+        compiled: bool = False,
+        alone: bool = True,
+        inputs: Mapping[Held, torch.Tensor] | None = None,
+    ) -> None:
+        self.outcome = Outcome()
+        self.change: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self._tracker = tracker
+        self._compiled = compiled
+        self._trains = False
+        self._alone = alone and tracker.world.size > 1
+        self._values: dict[Any, Any] = dict(inputs or {})
+
+    @contextlib.contextmanager
+    def leaving_no_trace(self, entries: list[Entry]) -> Iterator[None]:
+        """Inside, the weights start with no gradients."""
+        models = {id(state.model): state.model for entry in entries for state in entry.states}
+        weights = self._weights(entries, models.values())
+        gradients = [each.grad for each in weights]
+        with contextlib.ExitStack() as stack:
+            states = [ModelState(model, buffers=True) for model in models.values()]
+            for state in states:
+                stack.callback(state.restore)
+            stack.enter_context(RandomState(python_and_numpy=True).rewound())
+            for entry in entries:
+                if entry.random is not None:
+                    stack.callback(entry.random.as_of_now().restore)
+            stack.callback(_set_gradients, weights, gradients)
+            _set_gradients(weights, itertools.repeat(None))
+            yield
+            self.outcome.gradients = {id(w): w.grad for w in weights if w.grad is not None}
+            buffers = (each for state in states for each in state.buffers_now_and_then())
+            self.outcome.buffers = {key: buffer.detach().clone() for buffer, _, key in buffers}
+
+    def _weights(self, entries: list[Entry], models: Iterable[nn.Module]) -> list[torch.Tensor]:
+        held = (each for entry in entries for each in entry.references() if isinstance(each, Held))
+        weights = [each.tensor for each in held if each.is_weight]
+        weights += [each for model in models for each in model.parameters()]
+        for optimizer in self._tracker.optimizers_in_use():
+            weights += Update(optimizer, 0).parameters()
+        return list({id(each): each for each in weights if each.is_leaf}.values())
+
+    def play(self, entries: list[Entry], keep: Iterable[Entry] = ()) -> dict[Made, torch.Tensor]:
+        """Return the results of the entries in `keep`."""
+        last_use: dict[Any, Any] = {each: entry for entry in entries for each in entry.references()}
+        self._trains = any(entry.trains for entry in entries)
+        kept = [made for entry in keep for made in entry.results if made is not None]
+        last_use.update(dict.fromkeys(kept))
+        try:
+            with self._environment():
+                for autocast, run in itertools.groupby(entries, lambda entry: entry.autocast):
+                    with _autocasting(autocast):
+                        for entry in run:
+                            self._play(entry, last_use)
+        except _ReachedUpdate:
+            pass
+        except Exception as error:
+            self.outcome.error = error.with_traceback(None)
+        return {made: self._values[made] for made in kept if made in self._values}
+
+    @contextlib.contextmanager
+    def _environment(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")  # The script has shown them already.
+            if not self._compiled and "torch._dynamo" in sys.modules:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if self._alone and not self._compiled:
+                stack.enter_context(_NoCollectives())
+            wrap(stack, torch.autograd, "_engine_run_backward", self._noting_losses)
+            for optimizer in self._tracker.optimizers_in_use():
+                stack.enter_context(_replaced(optimizer, step=_stop_at_update))
+            yield
+
+    def _noting_losses(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._tracker.in_backward():
+                self.outcome.losses += self._tracker.guarded(_detached, roots)
+            return original(roots, *args, **kwargs)
+
+        return run_backward
+
+    def _play(self, entry: Entry, last_use: dict[Any, Entry]) -> None:
+        args, *rest = self._quietly(self._prepare, entry)
+        kwargs = dict(*rest)
+        with torch.set_grad_enabled(entry.grad_enabled):
+            result = self.call(entry.stack, self._function(entry), *args, **kwargs)
+        tensors = tensors_of(result)
+        if isinstance(result, float):
+            self.outcome.numbers.append(result)
+        is_sought = self._compiled and entry.is_compiled and self.outcome.first_bad is None
+        if is_sought and _are_finite(tensors_of((args, kwargs))) and not _are_finite(tensors):
+            self.outcome.first_bad = entry
+        if entry.kind in ("model", "compiled") and not (entry.grad_enabled and self._trains):
+            self.outcome.outputs += tensors
+        left = tensors_of(entry.outcome(result, args, kwargs))
+        for made, tensor in zip(entry.results, left, strict=False):
+            if made in last_use:
+                self._values[made] = tensor
+        for each in entry.references():  # Free activations as early as the script did.
+            if last_use[each] is entry and isinstance(each, Made):
+                self._values.pop(each, None)
+
+    def _quietly(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Run the player's own code out of the tasks' sight. Its errors are the replay's."""
+        thread = self._tracker.thread
+        was_busy, thread.busy = thread.busy, True
+        try:
+            return action(*args)
+        finally:
+            thread.busy = was_busy
+
+    def _prepare(self, entry: Entry) -> Any:
+        for state in entry.states:
+            state.restore()
+        if entry.random is not None:
+            entry.random.restore()
+        arguments = mapped(entry.arguments, self._value)
+        return arguments if entry.writes or not self.change else mapped(arguments, self._changed)
+
+    def _changed(self, value: Any) -> Any:
+        is_data = isinstance(value, torch.Tensor) and not (value.requires_grad or is_weight(value))
+        return self.change(value) if is_data and self.change else value
+
+    def _value(self, reference: Any) -> Any:
+        if isinstance(reference, Made):
+            if reference not in self._values:
+                raise RuntimeError("a call returned fewer tensors than it did in the step")
+            return self._values[reference]
+        if isinstance(reference, Held):
+            if reference not in self._values:
+                self._values[reference] = _fresh(reference)
+            return self._values[reference]
+        if isinstance(reference, Attribute):
+            return tensors_of(vars(reference.module)[reference.name])[reference.index]
+        if isinstance(reference, Drawn):
+            return torch.Generator(reference.device).set_state(reference.state)
+        return reference
+
+    def _function(self, entry: Entry) -> Callable[..., Any]:
+        func = entry.func
+        if entry.kind == "function":
+            return func.apply
+        if entry.kind != "model":
+            return func
+        # DDP's own forward would arm its gradient hooks, which wait for the other ranks.
+        while isinstance(func, nn.parallel.DistributedDataParallel):
+            func = func.module
+        is_compiled = wrapped_child(func) == "_orig_mod"
+        return unwrapped(func) if is_compiled and not self._compiled else func
+
+    def call(self, stack: tuple[Frame, ...], func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `func` as if from the user's frames in `stack`."""
+        sites = self._tracker.sites
+        sites.player, sites.taped = Player.call.__code__, stack
+        return func(*args, **kwargs)
+
+    def update(self, optimizer: Optimizer, stack: tuple[Frame, ...]) -> None:
+        """Take the optimizer's step, without the hooks that the script or a scheduler added."""
+        tracker = self._tracker
+        update = Update(optimizer, tracker.clock.step)
+        tracker.thread.optimizing = True
+        try:
+            tracker.guarded(tracker.bus.announce_update, update)
+            with torch.no_grad():
+                self.call(stack, inspect.unwrap(type(optimizer).step), optimizer)
+            tracker.guarded(tracker.announce, tracker.bus.after_update, update)
+        except Exception as error:
+            self.outcome.error = self.outcome.error or error.with_traceback(None)
+        finally:
+            tracker.thread.optimizing = False
+
+    def update_all(self, stack: tuple[Frame, ...], scale: float | None) -> None:
+        """Finish a step for good. With a GradScaler's `scale`, it is taken off the gradients."""
+        for optimizer in self._tracker.optimizers_in_use():
+            weights = Update(optimizer, 0).parameters()
+            gradients = [each.grad for each in weights if each.grad is not None]
+            if gradients:
+                if scale is not None:
+                    self._quietly(torch._foreach_div_, gradients, scale)
+                self.update(optimizer, stack)
+
+    def try_update(
+        self,
+        optimizer: Optimizer | None,
+        weight: torch.Tensor,
+        stack: tuple[Frame, ...],
+        gradient: torch.Tensor | None = None,
+        start: Callable[[torch.Tensor], torch.Tensor] = torch.clone,
+    ) -> None:
+        """Update one weight from its gradient, and put it back.
+
+        `start` gives the copies of the weight and of its state that the update starts from.
+        """
+
+        def prepare(undo: contextlib.ExitStack) -> None:
+            undo.enter_context(torch.autograd._unsafe_preserve_version_counter(weight))
+            undo.callback(weight.data.copy_, weight.detach().clone())
+            weight.data.copy_(start(weight.detach()))
+            if gradient is not None:
+                weight.grad = gradient
+            if optimizer is not None:
+                undo.enter_context(_narrowed(optimizer, weight, start))
+
+        undo = contextlib.ExitStack()
+        try:
+            self._quietly(prepare, undo)
+            if optimizer is not None:
+                self.update(optimizer, stack)
+            elif weight.grad is not None:
+                with torch.no_grad():
+                    self.call(stack, weight.sub_, weight.grad)
+        finally:
+            self._quietly(undo.close)
+
+
+def _detached(roots: Iterable[Any]) -> list[torch.Tensor]:
+    return [each.detach() for each in roots if isinstance(each, torch.Tensor)]
+
+
+def _are_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    values = (each for each in map(readable, tensors) if each is not None)
+    with unobserved():
+        return all(each.isfinite().all() for each in values if each.is_floating_point())
+
+
+def _fresh(held: Held) -> torch.Tensor:
+    tensor = held.tensor if held.copy is None else held.copy.clone()
+    return tensor.detach().requires_grad_() if held.has_graph else tensor
+
+
+def _set_gradients(weights: list[torch.Tensor], gradients: Iterable[Any]) -> None:
+    with torch._C.DisableTorchFunction():
+        for weight, gradient in zip(weights, gradients, strict=False):
+            weight.grad = gradient
+
+
+def _stop_at_update(*args: Any, **kwargs: Any) -> None:
+    raise _ReachedUpdate
+
+
+def _narrowed(optimizer: Optimizer, weight: torch.Tensor, copy: Callable[[Any], Any]) -> Any:
+    """A context in which the optimizer holds only this weight, with a copy of its state."""
+
+    def copied(value: Any) -> Any:
+        return copy(value) if isinstance(value, torch.Tensor) else value
+
+    holds = (g for g in optimizer.param_groups if any(each is weight for each in g["params"]))
+    group = map_leaves(next(holds) | {"params": []}, copied) | {"params": [weight]}
+    state = defaultdict(dict, {weight: map_leaves(optimizer.state.get(weight, {}), copied)})
+    return _replaced(optimizer, param_groups=[group], state=state)
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, **attributes: Any) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+@contextlib.contextmanager
+def _autocasting(wanted: Autocast) -> Iterator[None]:
+    """The script's own autocast may be on now, and its cache holds casts of another graph."""
+    accelerator = torch.accelerator.current_accelerator()
+    types = {"cpu", *dict(wanted), *([accelerator.type] if accelerator else [])}
+    with contextlib.ExitStack() as stack:
+        for device in filter(torch.amp.is_autocast_available, types):
+            if device in dict(wanted) or torch.is_autocast_enabled(device):
+                dtype = dict(wanted).get(device)
+                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
+        yield
+
+
+class _NoCollectives(TorchDispatchMode):
+    """A collective of one rank's replay would pair with another rank's next one."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError("it needs the other ranks, which went on")
+        return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's wrapper would import dynamo, which takes seconds.
