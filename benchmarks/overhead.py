@@ -21,15 +21,19 @@ import sys
 import tempfile
 from dataclasses import dataclass, field
 
-from _harness import WORKLOADS, print_table, probe_command, run_workload
+from _harness import WORKLOADS, print_table, probe_command
 
 from probe_runner.attach import ALLOCATOR
 
 MODELS = {
     "reference": "",
     "tiny": "--width 32 --batch 1",
+    "compiled": "--compile",
+    "lora": "--lora",
     "124M": "--layers 12 --width 768 --heads 12 --vocabulary 50257 --length 1024 --bf16",
 }
+# The other tasks would switch the compiler off, and are not meant for a whole fine-tune.
+FOR_THE_GUARD = ("compiled", "lora")
 WARM_UP = 2
 SCRIPT = WORKLOADS / "in_turns.py"
 
@@ -152,8 +156,14 @@ def with_steps(flags: list[str], rounds: int) -> list[str]:
 
 def bare_weights(flags: list[str], runs: int) -> str:
     """The digest of the bare run's weights. It is empty if the runs differ, as a GPU's may."""
-    command = [sys.executable, WORKLOADS / "gpt2_steps.py", *flags]
-    digests = {run_workload(command)["weights"] for _ in range(runs)}
+    digests = set()
+    for _ in range(runs):
+        with contextlib.ExitStack() as stack:
+            runner = Runner(Row("bare", [sys.executable, SCRIPT, "none"]), flags, stack)
+            for _ in range(int(flags[-1])):
+                runner.step()
+            runner.finish()
+            digests.add(runner.row.weights)
     return digests.pop() if len(digests) == 1 else ""
 
 
@@ -179,16 +189,19 @@ def main() -> None:
     args = parser.parse_args()
 
     sound, on_cpu, rounds = True, args.device == "cpu", max(args.rounds, 2)
-    for model in args.models or (["reference", "tiny"] if on_cpu else ["124M"]):
+    for model in args.models or (["reference", "tiny", *FOR_THE_GUARD] if on_cpu else ["124M"]):
         rows = [row for row in all_rows() if any(part in row.name for part in args.rows)]
         if not rows:
             parser.error(f"--rows matches none of: {'; '.join(row.name for row in all_rows())}")
+        rows = [row for row in rows if model not in FOR_THE_GUARD or "guard" in row.name]
+        if not rows:
+            continue
         flags = MODELS[model].split() + ([] if on_cpu else ["--device", args.device])
         bare = Row("bare", [sys.executable, SCRIPT, "none"], ratios=[1.0])
         bare.weights = bare_weights(with_steps(flags, rounds), 1 if on_cpu else 2)
         for group in [rows] if on_cpu else [[row] for row in rows]:
             measure(group, bare, flags, rounds)
-        print(f"The {model} model, `{' '.join(['gpt2_steps.py', *flags])}`:\n")
+        print(f"The {model} model, `{' '.join(flags)}`:\n")
         columns = ["run", "step", "ratio", "quartiles", "weights"]
         print_table(columns, [cells(row, bare) for row in (bare, *rows)])
         sound &= not bare.weights or all(row.weights == bare.weights for row in rows if row.ours)

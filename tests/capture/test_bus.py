@@ -60,7 +60,7 @@ def test_views_and_hidden_updates_are_spared_only_the_task_that_asked():
 def test_two_tasks_read_a_tensor_once_and_a_later_event_reads_it_again(monkeypatch):
     reads, norms = [], []
     begin = queue.begin_summary
-    monkeypatch.setattr(queue, "begin_summary", lambda each: reads.append(1) or begin(each))
+    monkeypatch.setattr(queue, "begin_summary", lambda *a, **k: reads.append(1) or begin(*a, **k))
 
     def reader(session):
         def after_call(call):

@@ -14,7 +14,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered")
 
 def verdict(run):
     first = run.findings[0]
-    return first.kind, first.step, first.phase, first.module, first.details["cause"].partition(". ")[0].rstrip(".")
+    return (
+        first.kind,
+        first.step,
+        first.phase,
+        first.module,
+        first.details["cause"].partition(". ")[0].rstrip("."),
+    )
 
 
 @pytest.mark.parametrize("case", FAULTY)
