@@ -26,6 +26,7 @@ from probe_runner.errors import ExitCode, UsageError
 from probe_runner.launch.request import Request
 from probe_runner.launch.run_job import run_job
 from probe_runner.launch.signals import Signals
+from probe_runner.progress import waiting
 from probe_runner.report.printing import say
 from probe_runner.report.text import counted
 from probe_runner.store import folders
@@ -158,7 +159,10 @@ def _launch(composer: Composer, jobs: _Jobs, overrides: list[list[str]], signals
     try:
         launcher = hydra_private.make_launcher(composer.loader, config, jobs)
         # Jobs in Slurm's queue cannot see a request to stop, so a signal must end this wait.
-        with signals.raising() if _is_slurm(config) else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if _is_slurm(config):
+                stack.enter_context(signals.raising())
+                stack.enter_context(waiting("waiting for Slurm's jobs"))
             launcher.launch(overrides, initial_job_idx=0)
     except (Exception, KeyboardInterrupt) as error:
         if not signals.received:

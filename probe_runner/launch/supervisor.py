@@ -8,10 +8,12 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import psutil
+
 from probe_runner.attach import child_environment
 from probe_runner.errors import UsageError
 from probe_runner.job.verdict import Ending
-from probe_runner.launch.command import search_path
+from probe_runner.launch.command import search_path, starts_ranks
 from probe_runner.launch.output import OutputRelay
 from probe_runner.launch.process_tree import ProcessTree
 from probe_runner.launch.signals import Signals, sparing_children
@@ -81,12 +83,20 @@ def _wait(
         tree.reap()
         while signals.warnings:
             if not tree.all_were_sent(number := signals.warnings.pop(0)):
-                child.send_signal(number)
+                _warn(child, number)
         forecast.say_when_known()
         if cause := watch.hangs_after():
             return [f"The command made no progress after {cause}, so it was ended."]
     with waiting("waiting for the script to end; a second Ctrl-C kills it"):
         return _interrupt(child, tree, signals)
+
+
+def _warn(child: "subprocess.Popen[bytes]", number: int) -> None:
+    """A launcher such as torchrun would die of a scheduler's warning, so its ranks get it."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(child.pid)
+        for each in process.children() if starts_ranks(process.cmdline()) else [process]:
+            each.send_signal(number)
 
 
 def _interrupt(child: "subprocess.Popen[bytes]", tree: ProcessTree, signals: Signals) -> list[str]:

@@ -145,6 +145,21 @@ def test_a_schedulers_warning_reaches_the_script_once_and_ends_nothing(name, to_
     assert "Nothing was observed" in latest("stopper").report["error"]
 
 
+def test_a_schedulers_warning_passes_torchrun_and_reaches_each_rank(start, eventually):
+    write_script("""
+        import os, pathlib, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        pathlib.Path(f"ready{os.environ['RANK']}").touch()
+        signal.sigwait([signal.SIGUSR1])
+        print("checkpoint")
+    """)
+    job = start("task=stopper", "nproc=2", "--", "train.py")
+    eventually(lambda: len(list(Path().glob("ready*"))) == 2)
+    job.send_signal(signal.SIGUSR1)
+    job.wait(120)
+    assert (latest("stopper").path / "entrypoint.log").read_text().count("checkpoint") == 2
+
+
 def test_without_a_terminal_sigint_is_passed_on(start, eventually):
     write_script(WITH_DAEMON + "    time.sleep(300)")
     job = start("task=stopper", "--", "train.py", "0")
