@@ -222,8 +222,9 @@ def test_nproc_and_a_stop_end_a_rank_that_hangs(monkeypatch, running):
         while os.environ["RANK"] == "1":
             time.sleep(1)
         import torch
+        model = torch.nn.Linear(2, 2)
         for step in range(3):
-            torch.nn.Linear(2, 2)(torch.ones(2))
+            model(torch.ones(2))
     """)
     assert main(["task=stopper", "task.at=0", "nproc=2", "--", "train.py", "--n", "--", "-m"]) == 1
     run = latest("stopper")
