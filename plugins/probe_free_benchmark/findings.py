@@ -2,15 +2,18 @@
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from probe_free_benchmark.options import Options
 from probe_runner.plugin import Finding, Run, dtype_info, parse_record
 
 PLACE = ["file", "line", "op"]
+_ROWS_AT_ONCE = 200_000
 
 # A sum of terms with random signs loses b bits once in about 2 ** (b - 2) tries. A finding must be
 # 2 ** 9 times less likely than that.
@@ -35,23 +38,35 @@ class Totals:
 
 
 def read_totals(run: Run) -> Totals | None:
-    """Sum up the records batch by batch, to bound the memory. None if nothing was checked."""
+    """Sum up the records part by part, to bound the memory. None if nothing was checked."""
     keys = [*PLACE, "phase", "perturbation", "dtype", "set_aside"]
     places, suspects = [], []
-    for batch in run.batches("records"):
-        if batch.num_rows:
-            records = batch.to_pandas()
-            records = records.fillna({"file": "", "line": 0, "set_aside": ""}).astype({"line": int})
-            records["first"] = records.seq != records.seq.shift()
-            groups = records.groupby(keys, as_index=False)
-            counts = {"checks": ("seq", "size"), "calls": ("first", "sum")}
-            places.append(groups.agg(**counts, worst=("bits_lost", "max")))
-            suspects.append(records[records.details.notna()])
+    for records in _in_parts(run):
+        records = records.fillna({"file": "", "line": 0, "set_aside": ""}).astype({"line": int})
+        call = records[["rank", "seq"]]
+        records["first"] = (call != call.shift()).any(axis=1)
+        groups = records.groupby(keys, as_index=False)
+        counts = {"checks": ("seq", "size"), "calls": ("first", "sum")}
+        places.append(groups.agg(**counts, worst=("bits_lost", "max")))
+        suspects.append(records[records.details.notna()])
     if not places:
         return None
     totals = {"checks": "sum", "calls": "sum", "worst": "max"}
     merged = pd.concat(places).groupby(keys, as_index=False).agg(totals)
     return Totals(merged, pd.concat(suspects, ignore_index=True))
+
+
+def _in_parts(run: Run) -> Iterator[pd.DataFrame]:
+    """A stored batch is one step, and pandas takes as long for a few rows as for thousands."""
+    batches, rows = [], 0
+    for batch in run.batches("records"):
+        batches.append(batch)
+        rows += batch.num_rows
+        if rows >= _ROWS_AT_ONCE:
+            yield pa.Table.from_batches(batches).to_pandas()
+            batches, rows = [], 0
+    if rows:
+        yield pa.Table.from_batches(batches).to_pandas()
 
 
 def find(totals: Totals, options: Options) -> tuple[list[Finding], int]:

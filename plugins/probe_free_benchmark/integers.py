@@ -170,7 +170,7 @@ def _limit(dtype: torch.dtype) -> int:
 
 def _magnitude(values: Tensor) -> float:
     """The largest value. Negative ones do not count, since masks are such numbers."""
-    return float(values.max())
+    return values.max().item()
 
 
 def _may_be_whole(tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -180,7 +180,7 @@ def _may_be_whole(tensor: Tensor, dtype: torch.dtype) -> bool:
     if not tensor.is_floating_point():
         return tensor.numel() > 0 and torch.iinfo(tensor.dtype).max > _limit(dtype)
     is_finer = dtype_info(tensor.dtype).eps < dtype_info(dtype).eps
-    return is_finer and tensor.numel() > 0 and float(tensor.as_strided((), ())).is_integer()
+    return is_finer and tensor.numel() > 0 and tensor.as_strided((), ()).item() % 1 == 0
 
 
 def _rounding(call: Call, values: Tensor, dtype: torch.dtype) -> _Twins | None:

@@ -53,6 +53,7 @@ class OptimizerUpdates:
         self._parameters = parameters
         self._output = output
         self._numbers: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._groups: WeakKeyDictionary[Optimizer, dict[int, int]] = WeakKeyDictionary()
         self._count = 0
         self._begun: dict[Optimizer, tuple[Update, list[Snapshot]]] = {}
         self._idle: dict[int, tuple[torch.Tensor, str, int, dict[str, Any]]] = {}
@@ -119,16 +120,19 @@ class OptimizerUpdates:
         if self._parameters.knows(tensor):
             return True
         if gradient_of(tensor) is None:
-            self._idle.setdefault(
-                id(tensor), (tensor, name, update.step, self._columns(update) | {"skipped": False})
-            )
+            if not update.skipped:
+                idle = tensor, name, update.step, self._columns(update)
+                self._idle.setdefault(id(tensor), idle)
             return False
         self._parameters.name_loose(tensor, name)
         return True
 
     def _members(self, optimizer: Optimizer) -> Iterator[tuple[torch.Tensor, str, float | None]]:
         """Each tensor, the name that it gets if it is in no model, and its learning rate."""
-        for number, group in enumerate(optimizer.param_groups):
+        # A trainer may show the optimizer one group at a time, so its place is not its number.
+        numbers = self._groups.setdefault(optimizer, {})
+        for group in optimizer.param_groups:
+            number = numbers.setdefault(id(group), len(numbers))
             lr = None if group.get("lr") is None else float(group["lr"])
             prefix = f"optimizer{self._numbers[optimizer]}.group{number}"
             given = group.get("param_names", ())

@@ -37,10 +37,17 @@ class Formulas:
     def first_held(self) -> Call | None:
         return self._held[0].call if self._held else None
 
-    def release(self, unless: Hashable | None = None) -> list[CallRecord]:
-        """The held records, unless they belong to this formula, which then goes on."""
-        if not self._held or unless is not None and unless == self._held[0].formula:
+    def release_before(self, call: Call, formula: Hashable | None) -> list[CallRecord]:
+        """The held records, unless their formula goes on with this call."""
+        if not self._held:
             return []
+        first = self._held[0]
+        # A constant is removed as safely by the rest of its line, as in `where(ok, x, constant)`.
+        same_line = first.call.info.role == "factory" and call.site is first.call.site
+        goes_on = formula is not None and (formula == first.formula or same_line)
+        return [] if goes_on else self.release()
+
+    def release(self) -> list[CallRecord]:
         records, self._held = self._held, []
         self._excuse_removed(records)
         return records

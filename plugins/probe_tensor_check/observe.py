@@ -81,7 +81,7 @@ class CallRecorder:
         self.reuse.before_call(call)
         call.memo = memo = _Memo(formula_of(call, self._session), [])
         if self._mode == "abort":
-            self._judge(self._formulas.release(unless=memo.formula))
+            self._judge(self._formulas.release_before(call, memo.formula))
         memo.inputs = self._read_all(call, call.inputs)
         self._unfinished = call
         flag_overwritten(call, memo.inputs)
@@ -191,7 +191,7 @@ class CallRecorder:
         flag_views_of_overwritten(records)
         for record in records:
             operands = record.inputs + record.outputs
-            self._judge(self._formulas.release(unless=record.formula))
+            self._judge(self._formulas.release_before(record.call, record.formula))
             if any(map(is_flagged, operands)):
                 self._judge(self._formulas.add(record))
             if self._mode != "all":

@@ -56,7 +56,7 @@ def test_a_chosen_step_is_that_iteration_and_the_weights_keep_their_bits(stage):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     subprocess.run([*launcher, *loopback, SCRIPT, str(stage), "3"], check=True, capture_output=True)
     bare = told()["weights"]
-    run = probed_ranks("tensor_check", "steps=[1,3]", "--", SCRIPT, stage, 3)
+    run = probed_ranks("tensor_check", "steps=[0,3]", "--", SCRIPT, stage, 3)
     assert told()["weights"] == bare
     assert {each.step for each in run.findings} == {3}
     assert (run.findings[0].rank, run.findings[0].file) == (0, str(SCRIPT))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from probe_free_benchmark import findings
 from probe_runner import UsageError
 from probe_runner.plugin import load_run
 from support import CASES, cli, probed, run_script
@@ -193,3 +194,17 @@ def test_checking_nothing_is_no_all_clear():
 
     run = probed("free_benchmark", work, {"perturb": "improve_precision"})
     assert run.status == "failed" and any("float64" in note for note in run.notes)
+
+
+def test_the_analysis_sums_up_many_steps_at_once_or_in_parts(monkeypatch):
+    def work():
+        model = Apply(FAULTS["one_pass_variance"][0])
+        for _ in range(6):
+            model(torch.randn(4, 8))
+
+    run = probed("free_benchmark", work)
+    assert [len(part) for part in findings._in_parts(run)] == [len(run.records)]
+    whole = findings.read_totals(run)
+    monkeypatch.setattr(findings, "_ROWS_AT_ONCE", 10)
+    in_parts = findings.read_totals(run)
+    assert in_parts.places.equals(whole.places) and in_parts.suspects.equals(whole.suspects)

@@ -10,6 +10,9 @@ from torch import nn
 
 from support import probed
 
+# A warning from a check would be shown in the user's terminal.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 KINDS = ("rounds_away", "cast_saturates", "cast_flushes", "large_integers")
 

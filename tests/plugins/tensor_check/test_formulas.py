@@ -15,6 +15,7 @@ INSIDE = {
     "amin": lambda x: torch.masked.amin(x, 1, mask=MASK),
     "median": lambda x: torch.masked.median(x, 1, mask=MASK),
     "softmin": lambda x: torch.masked.softmin(x, 1, mask=MASK),
+    "a constant that is not chosen": lambda x: torch.where(x < 0, torch.full_like(x, torch.inf), x),
     "power of zero": lambda x: (x * MASK) ** (x + 1),
     "norm of zero": lambda x: (x * 0).norm(),
 }
@@ -23,6 +24,7 @@ OUTSIDE = {
     "empty row": lambda x: torch.masked.amin(x, 1, mask=MASK & MASK[0]),
     "the user's own where": lambda x: torch.where(x < 0, (-x).log(), 0).detach() + x,
     "the user's own reciprocal": lambda x: 1 / (x * 1e3).exp().detach() + x,
+    "a constant that is chosen": lambda x: torch.where(MASK, torch.full_like(x, torch.inf), x),
     "two layers": lambda x: nn.Sequential(nn.Threshold(9, torch.inf), nn.Sigmoid())(x),
     "an earlier round of a loop": lambda x: [each.log() for each in (-x, x)][1],
 }
