@@ -9,6 +9,8 @@ import pytest
 from probe_runner.errors import UsageError
 from support import cli, probed, write_script
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 SCRIPT = """
 import torch
 from torch import nn

@@ -13,7 +13,7 @@ from support import ROOT, WORKLOADS, cli, latest, probed, run_script, write_scri
 
 SCRIPTS = ROOT / "tests" / "integration" / "scripts"
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("warm")]
 
 
 @pytest.mark.parametrize(("script", "op"), [("trainer", "log"), ("lit", "sqrt")])
