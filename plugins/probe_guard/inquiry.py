@@ -15,7 +15,7 @@ from probe_guard.ranks import any_rank, is_sharded
 from probe_guard.sample import faulty_sample
 from probe_guard.scan import is_bad, same_bits, values_of
 from probe_guard.suspects import Screen, Suspect
-from probe_runner.observing import Session, Site
+from probe_runner.observing import Session
 from probe_runner.plugin import Finding
 
 # A scale this much lower cures any overflow, so what is still bad then is a real fault.
@@ -24,13 +24,13 @@ LOWER_SCALE = 2.0**-30
 
 class PastUpdate(NamedTuple):
     optimizer: weakref.ref[Optimizer]
-    site: Site
+    stack: Sequence[Any]
     step: int
 
 
 @dataclass
 class Case:
-    """A suspicious step. `site` is where the script was at the check.
+    """A suspicious step. `stack` is where the script was at the check.
 
     skips        how many steps in a row a GradScaler has skipped, if that is the suspicion
     together     whether every rank replays now
@@ -42,7 +42,7 @@ class Case:
     tape: Any
     step: int
     losses: Sequence[torch.Tensor] = ()
-    site: Site = Site(None, None, ())
+    stack: Sequence[Any] = ()
     weights: list[torch.Tensor] = field(default_factory=list)
     optimizers: list[Optimizer] = field(default_factory=list)
     past_update: PastUpdate | None = None
@@ -112,7 +112,7 @@ class Inquiry:
             return  # An overflow, which the GradScaler is about to cure.
         gradient, update = case.first("gradient"), None
         if gradient is not None and gradient.tensor is not None:
-            update = case.optimizer_of(gradient.tensor), gradient.tensor, case.site
+            update = case.optimizer_of(gradient.tensor), gradient.tensor, case.stack
         outcome = self._taping.trace(
             case.tape, case.step, together=case.together, scale=case.scale, then_update=update
         )
@@ -198,7 +198,7 @@ class Inquiry:
         by_hand = write is not None and (past is None or write.step > past.step)
         optimizer = case.optimizer_of(weight)
         if past is not None and optimizer is not None and not is_sharded([weight]):
-            found = self._taping.trace_update(optimizer, weight, past.site, past.step).findings
+            found = self._taping.trace_update(optimizer, weight, past.stack, past.step).findings
             if any(each.kind == "origin" for each in found):
                 likely = Finding("info", "replayed", "", step=past.step, details={"likely": True})
                 if all(map(self._session.ignores, found)):
@@ -206,7 +206,7 @@ class Inquiry:
                 return self._close(case, likely, has_capsule=False)
         step, stack = (write.step, write.stack) if by_hand else (None, ())
         if not by_hand and past is not None:
-            step, stack = past.step, past.site.stack
+            step, stack = past.step, past.stack
         finding = messages.spoilt_weight(suspect, name, case.step if step is None else step, stack)
         return self._close(case, finding, has_capsule=False)
 

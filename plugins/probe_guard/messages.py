@@ -48,7 +48,8 @@ def unreproduced(suspect: "Suspect", case: "Case", why: str) -> Finding:
     details = {"cause": f"The step was not reproduced: {why}.", "remedy": _trace_it(case.step)}
     phase = _PHASES.get(suspect.role, "forward")
     finding = Finding("critical", "unreproduced", message, None, case.step, phase, details=details)
-    return _at(finding, case.site.stack)
+    is_of_a_backward = suspect.role in ("loss", "gradient") or not case.tape.entries
+    return _at(finding, case.stack if is_of_a_backward else case.tape.entries[-1].stack)
 
 
 def spoilt_weight(suspect: "Suspect", name: str, step: int, stack: Sequence[Any]) -> Finding:
@@ -76,7 +77,7 @@ def compiled_only(case: "Case", place: Any, outcome: Any) -> Finding:
     }
     finding = Finding("critical", "compiled_only", message, None, case.step, phase, details=details)
     finding.op = place and place.name
-    return _at(finding, place.stack if place else case.site.stack)
+    return _at(finding, place.stack if place else case.stack)
 
 
 def accepted(suspect: "Suspect", step: int) -> str:

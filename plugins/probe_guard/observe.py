@@ -104,7 +104,7 @@ class Guard:
         self._checked.discard(id(update.optimizer))
         if not update.skipped:
             optimizer = weakref.ref(update.optimizer)
-            self._past_update = PastUpdate(optimizer, self._session.site(), update.step)
+            self._past_update = PastUpdate(optimizer, self._taping.place, update.step)
 
     def tape_ends(self) -> None:
         if self._losses or self._outputs or self._has_gradients:
@@ -135,7 +135,9 @@ class Guard:
         suspects = [each for each in suspects if self._screen.is_new(each.key, each.value)]
         norm = check.gradient_norm if clipped is None else next(numbers)
         divisor = next(numbers, 1.0) or math.nan
-        case = Case(check.suspects + suspects, tape, session.step, losses, session.site(), weights)
+        case = Case(
+            check.suspects + suspects, tape, session.step, losses, self._taping.place, weights
+        )
         case.optimizers = self._taping.optimizers()
         case.past_update, case.crash = self._past_update, session.crash if is_last else None
         if update is not None:

@@ -15,10 +15,10 @@ def values_of(tensor: torch.Tensor | None) -> torch.Tensor | None:
     values = None if tensor is None else readable(tensor)
     if values is None or not values.numel():
         return None
-    if values.is_complex():
-        with unobserved():
-            return torch.view_as_real(values.resolve_conj())
-    return values if values.dtype in _HAVE_A_NORM else None
+    if values.dtype in _HAVE_A_NORM:
+        return values
+    with unobserved():
+        return torch.view_as_real(values.resolve_conj()) if values.is_complex() else None
 
 
 def worst(tensors: Iterable[torch.Tensor | None]) -> float:

@@ -1,7 +1,7 @@
 """One check of a step: which of its losses, gradients, weights, buffers and outputs are bad."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -63,32 +63,39 @@ class Screen:
         self,
         weights: list[torch.Tensor],
         with_gradients: list[torch.Tensor],
-        buffers: Iterable[tuple[torch.Tensor, torch.Tensor | None, Hashable]],
+        buffers: list[tuple[torch.Tensor, torch.Tensor | None, Hashable]],
         extras: list[torch.Tensor],
     ) -> Check:
         """`buffers` come with their values from the start of the step, and a key."""
-        earlier = {key: before for _, before, key in buffers}
-        items: list[tuple[Role, Hashable, torch.Tensor, torch.Tensor | None]] = [
-            *(("weight", id(each), each, values_of(each)) for each in weights),
-            *(("gradient", -id(each), each, values_of(each.grad)) for each in with_gradients),
-            *(("buffer", key, each, values_of(each)) for each, _, key in buffers),
+        items: list[tuple[Role, Hashable, torch.Tensor]] = [
+            *[("gradient", -id(each), each) for each in with_gradients],
+            *[("weight", id(each), each) for each in weights],
+            *[("buffer", key, each) for each, _, key in buffers],
         ]
-        read = [(*item[:3], item[3]) for item in items if item[3] is not None]
-        begun = self._readings.begin_norms([item[3] for item in read])
-        numbers = self._readings.numbers(begun + extras)
+        tensors = [each.grad for each in with_gradients] + [
+            each for *_, each in items[len(with_gradients) :]
+        ]
+        values = list(map(values_of, tensors))
+        read = [each for each in values if each is not None]
+        numbers = self._readings.numbers(self._readings.begin_norms(read) + extras)
         check = Check(extras=numbers[len(read) :])
-        norms = [norm for item, norm in zip(read, numbers, strict=False) if item[0] == "gradient"]
-        check.gradient_norm = math.hypot(*norms) if norms else None
-        for (role, key, tensor, values), norm in zip(read, numbers, strict=False):
-            # A norm also overflows when the values are finite and huge.
-            if self.is_new(key, norm) and self.is_new(key, value := worst([values])):
-                suspect = Suspect(role, key, value, tensor)
-                if self._was_always_so(suspect, earlier.get(key)):
-                    self.accept(suspect)
-                else:
-                    check.suspects.append(suspect)
+        if count := sum(each is not None for each in values[: len(with_gradients)]):
+            check.gradient_norm = math.hypot(*numbers[:count])
+        if not math.isfinite(sum(numbers[: len(read)])):
+            earlier = {key: before for _, before, key in buffers}
+            kept = [item for item, each in zip(items, values, strict=True) if each is not None]
+            for (role, key, tensor), each, norm in zip(kept, read, numbers, strict=False):
+                # A norm also overflows when the values are finite and huge.
+                if self.is_new(key, norm) and self.is_new(key, value := worst([each])):
+                    self._judge(Suspect(role, key, value, tensor), earlier.get(key), check)
         self._clean_weights = set(map(id, weights)) or self._clean_weights
         return check
+
+    def _judge(self, suspect: Suspect, before: torch.Tensor | None, check: Check) -> None:
+        if self._was_always_so(suspect, before):
+            self.accept(suspect)
+        else:
+            check.suspects.append(suspect)
 
     def _was_always_so(self, suspect: Suspect, before: torch.Tensor | None) -> bool:
         """What a model was built with is a mask, or else shows in the loss."""

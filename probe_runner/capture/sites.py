@@ -3,9 +3,10 @@
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from functools import cache
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,6 +48,41 @@ _user_files = _UserFiles()
 _is_installed = cache(is_installed)
 
 
+class LazyStack(Sequence[Frame]):
+    """The user's frames as of now. Their files and lines are looked up only if it is read."""
+
+    __slots__ = ("_frames", "_places")
+
+    def __init__(self) -> None:
+        self._frames: tuple[Frame, ...] | None = None
+        places: list[tuple[CodeType, int]] = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            places.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        self._places = places
+
+    def _read(self) -> tuple[Frame, ...]:
+        if self._frames is None:
+            self._frames = tuple(
+                (file, _line_of(code, offset), code.co_name)
+                for code, offset in self._places
+                if (file := _user_files[code.co_filename])
+            )
+        return self._frames
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read()[index]
+
+    def __len__(self) -> int:
+        return len(self._read())
+
+
+def _line_of(code: CodeType, offset: int) -> int:
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+    return next(lines, None) or code.co_firstlineno
+
+
 class SiteFinder:
     """Finds the site of a call.
 
@@ -55,7 +91,7 @@ class SiteFinder:
     """
 
     boundary: CodeType | None = None
-    _backward: tuple[int, Site] | None = None  # The thread and site that started the running one.
+    _backward: tuple[int, LazyStack] | None = None  # The thread and frames that started it.
 
     def __init__(self, stack_depth: int) -> None:
         self._frames_kept = stack_depth + 1
@@ -69,14 +105,13 @@ class SiteFinder:
         if enclosing is None:
             frames = self._frames(None)
             if self._backward is not None and self.on_backward_thread():
-                frames += self._backward[1].stack
+                frames += self.taped or tuple(self._backward[1])
             return self._site(frames)
         frames = self._frames(self.boundary)
         return self._site(frames + enclosing.stack) if frames else enclosing
 
     def backward_begins(self) -> None:
-        self._backward = None
-        self._backward = threading.get_ident(), self.here()
+        self._backward = threading.get_ident(), LazyStack()
 
     def backward_ends(self) -> None:
         self._backward = None

@@ -81,11 +81,8 @@ class CapsuleReplay:
     def _begin(self) -> None:
         if not self._has_begun:
             self._has_begun = True
-            live, site = (
-                self._taping.tape,
-                self._tracker.sites.outside(self._tracker.bus.send.__code__),
-            )
-            self._taping.later(lambda: self._end(self._replay(live, site.stack)))
+            live = self._taping.tape
+            self._taping.later(lambda: self._end(self._replay(live, self._taping.place)))
 
     def _own_capsule(self) -> Path:
         """A script with ranks gives each its own. One without takes that of the faulty rank."""

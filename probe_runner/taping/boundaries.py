@@ -1,7 +1,7 @@
 """The calls that the tape takes as a whole, or leaves out, and that no function mode can see."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,9 +19,8 @@ Function = Callable[..., Any]
 
 
 class Boundaries:
-    def __init__(self, recorder: Recorder, notify: Callable[..., None]) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._notify = notify
 
     def install(self, undo: ExitStack) -> None:
         wrap(undo, nn.Module, "_call_impl", self._model)
@@ -30,6 +29,8 @@ class Boundaries:
         wrap(undo, torch.optim.Optimizer, "zero_grad", self._clearing)
         wrap(undo, nn.utils, "clip_grad_norm_", self._clipping)
         wrap(undo, nn.utils, "clip_grad_value_", self._clipping)
+        wrap(undo, nn.utils, "clip_grads_with_norm_", self._clipping)
+        wrap(undo, nn.utils, "get_total_norm", self._clipping)
         wrap(undo, torch.amp.GradScaler, "scale", self._scaling)
         wrap(undo, torch.amp.GradScaler, "unscale_", self._untaped)
         wrap(undo, torch.amp.GradScaler, "update", self._untaped)
@@ -47,6 +48,7 @@ class Boundaries:
         recorder = self._recorder
 
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # Most calls are inside a model, and testing `inside` saves them a call.
             if is_tracing() or recorder.inside or not recorder.is_taping():
                 return original(module, *args, **kwargs)
             invoke = functools.partial(original, module)
@@ -58,7 +60,7 @@ class Boundaries:
         recorder = self._recorder
 
         def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_tracing() or recorder.inside or not recorder.is_taping():
+            if is_tracing() or not recorder.is_taping():
                 return original(cls, *args, **kwargs)
             return recorder.whole("function", cls, functools.partial(original, cls), args, kwargs)
 
@@ -68,7 +70,7 @@ class Boundaries:
         recorder = self._recorder
 
         def zero_grad(*args: Any, **kwargs: Any) -> Any:
-            if is_tracing() or recorder.inside or not recorder.is_taping():
+            if is_tracing() or not recorder.is_taping():
                 return original(*args, **kwargs)
             if recorder.tape.has_backward:
                 return recorder.whole("chore", original, original, args, kwargs)
@@ -79,15 +81,17 @@ class Boundaries:
     def _clipping(self, original: Function) -> Function:
         recorder = self._recorder
 
-        def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_tracing() or recorder.inside or not recorder.is_taping():
-                return original(parameters, *args, **kwargs)
-            if not isinstance(parameters, torch.Tensor):
-                parameters = list(parameters) or parameters  # torch warns of an empty generator.
-            norm = recorder.whole("chore", original, original, (parameters, *args), kwargs)
-            if norm is not None:
-                self._notify(recorder.listener.clipped, norm)
-            return norm
+        def clip(*args: Any, **kwargs: Any) -> Any:
+            if is_tracing() or not recorder.is_taping():
+                return original(*args, **kwargs)
+            args, kwargs = tuple(map(_listed, args)), {k: _listed(v) for k, v in kwargs.items()}
+            result = recorder.whole("chore", original, original, args, kwargs)
+            if original.__name__ == "clip_grad_norm_":
+                recorder.notify(recorder.listener.clipped, result)
+            elif original.__name__.endswith("with_norm_"):
+                norm = kwargs["total_norm"] if "total_norm" in kwargs else args[2]
+                recorder.notify(recorder.listener.clipped, norm)
+            return result
 
         return clip
 
@@ -104,7 +108,7 @@ class Boundaries:
         recorder = self._recorder
 
         def untaped(*args: Any, **kwargs: Any) -> Any:
-            if is_tracing() or recorder.inside or not recorder.is_taping():
+            if is_tracing() or not recorder.is_taping():
                 return original(*args, **kwargs)
             return recorder.untaped(original, args, kwargs)
 
@@ -128,7 +132,7 @@ class Boundaries:
 
         @functools.wraps(compiled)
         def call_compiled(*args: Any, **kwargs: Any) -> Any:
-            if is_tracing() or recorder.inside or not recorder.is_taping():
+            if is_tracing() or not recorder.is_taping():
                 return compiled(*args, **kwargs)
             return recorder.whole("compiled", compiled, compiled, args, kwargs)
 
@@ -144,3 +148,8 @@ class Boundaries:
             return original(callback)
 
         return choose_callback
+
+
+def _listed(value: Any) -> Any:
+    """A generator can be read only once. torch warns of an empty one, so that stays as it is."""
+    return list(value) or value if isinstance(value, Iterator) else value

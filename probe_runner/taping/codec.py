@@ -153,6 +153,7 @@ def _operations() -> dict[str, Any]:
     functions = [each for group in overridable for each in group] + setters
     functions += [each for each in native if callable(each) and not isinstance(each, type)]
     functions += [torch.autograd.backward, torch.autograd.grad]
-    chores = (torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_)
-    chores += (torch.nn.Module.zero_grad, torch.optim.Optimizer.zero_grad)  # type: ignore[assignment]
+    utils = torch.nn.utils
+    chores: list[Any] = [utils.clip_grad_norm_, utils.clip_grad_value_, utils.clip_grads_with_norm_]
+    chores += [utils.get_total_norm, torch.nn.Module.zero_grad, torch.optim.Optimizer.zero_grad]
     return {name_of(each): each for each in (*functions, *chores)}

@@ -7,7 +7,7 @@ import math
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -229,13 +229,16 @@ class Player:
         is_compiled = wrapped_child(func) == "_orig_mod"
         return unwrapped(func) if is_compiled and not self._compiled else func
 
-    def call(self, stack: tuple[Frame, ...], func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, stack: Sequence[Frame], func: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call `func` as if from the user's frames in `stack`."""
         sites = self._tracker.sites
-        sites.player, sites.taped = Player.call.__code__, stack
-        return func(*args, **kwargs)
+        sites.player, sites.taped = Player.call.__code__, tuple(stack)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            sites.taped = ()
 
-    def update(self, optimizer: Optimizer, stack: tuple[Frame, ...]) -> None:
+    def update(self, optimizer: Optimizer, stack: Sequence[Frame]) -> None:
         """Take the optimizer's step, without the hooks that the script or a scheduler added."""
         tracker = self._tracker
         update = Update(optimizer, tracker.clock.step)
@@ -250,7 +253,7 @@ class Player:
         finally:
             tracker.thread.optimizing = False
 
-    def update_all(self, stack: tuple[Frame, ...], scale: float | None) -> None:
+    def update_all(self, stack: Sequence[Frame], scale: float | None) -> None:
         """Finish a step for good. With a GradScaler's `scale`, it is taken off the gradients."""
         for optimizer in self._tracker.optimizers_in_use():
             weights = Update(optimizer, 0).parameters()
@@ -264,7 +267,7 @@ class Player:
         self,
         optimizer: Optimizer | None,
         weight: torch.Tensor,
-        stack: tuple[Frame, ...],
+        stack: Sequence[Frame],
         gradient: torch.Tensor | None = None,
         start: Callable[[torch.Tensor], torch.Tensor] = torch.clone,
     ) -> None:

@@ -2,7 +2,7 @@
 
 import enum
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any, Literal
@@ -89,13 +89,13 @@ class Entry:
     kind: Kind
     func: Any
     arguments: Any
-    stack: tuple[Frame, ...]
+    stack: Sequence[Frame]
     grad_enabled: bool
     autocast: Autocast
+    step: int = 0
     random: RandomState | None = None
     states: Iterable[ModelState | StoredState] = ()
     results: list[Made | None] = field(default_factory=list)
-    step: int = 0
     writes: bool = False
     is_compiled: bool = False
     trains: bool = False
@@ -155,9 +155,21 @@ class Tape:
         """A copy of the arguments' structure, with references in place of tensors."""
         return mapped(value, self._reference)
 
-    def _reference(self, value: Any) -> Any:
+    def freeze_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        frozen = ([self._frozen(each) for each in args],)
+        return (
+            (*frozen, {k: self._frozen(each) for k, each in kwargs.items()}) if kwargs else frozen
+        )
+
+    def _frozen(self, value: Any) -> Any:
+        """Like `freeze`, and quick for the usual argument."""
         if isinstance(value, torch.Tensor):
             return self.made(value) or self._held.get(id(value)) or self._hold(value)
+        return value if type(value) in _PLAIN else self.freeze(value)
+
+    def _reference(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._frozen(value)
         if isinstance(value, torch.Generator):
             return Drawn(value.device, value.get_state())
         return value

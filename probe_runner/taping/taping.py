@@ -1,7 +1,7 @@
 """What a task uses to tape each step, to run one again and to store it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 
 from probe_runner.capture.bus import Subscriber
 from probe_runner.capture.events import Handlers, Update
-from probe_runner.capture.sites import Site
+from probe_runner.capture.sites import Frame, LazyStack
 from probe_runner.capture.tracker import Tracker
 from probe_runner.store import capsules
 from probe_runner.taping.boundaries import Boundaries
+from probe_runner.taping.operations import Operations
 from probe_runner.taping.player import Outcome, Player
 from probe_runner.taping.recorder import Listener, Recorder
 from probe_runner.taping.saving import CapsuleWriter
@@ -31,18 +32,19 @@ class Taping:
     def __init__(self, tracker: Tracker, subscriber: Subscriber, listener: Listener) -> None:
         self._tracker = tracker
         self._subscriber = subscriber
+        self.place: Sequence[Frame] = ()  # The script's frames at the latest backward or update.
         self._recorder = Recorder(tracker, listener, self._notify)
+        self._recorder.mode = Operations(tracker, self._recorder)
 
     def install(self, undo: ExitStack) -> None:
         recorder = self._recorder
-        Boundaries(recorder, self._notify).install(undo)
+        Boundaries(recorder).install(undo)
         undo.callback(recorder.close)
         # The tape learns of a backward before the task does, and is cut after the task has seen it.
-        first = Handlers(after_backward=recorder.backward_ended)
+        first = Handlers(after_backward=self._after_backward, before_update=self._before_update)
         self._subscriber.handlers.insert(0, first)
         self._subscriber.handlers.append(
             Handlers(
-                before_update=self._before_update,
                 after_update=self._after_update,
                 step_end=lambda step: recorder.step_ends(),
             )
@@ -51,7 +53,12 @@ class Taping:
         recorder.resume()
 
     def _before_update(self, update: Update) -> None:
+        self.place = LazyStack()
         self._recorder.pause()
+
+    def _after_backward(self) -> None:
+        self.place = LazyStack()
+        self._recorder.backward_ended()
 
     def _after_update(self, update: Update) -> None:
         self._recorder.cut()
@@ -111,7 +118,7 @@ class Taping:
         *,
         together: bool = False,
         scale: float = 1,
-        then_update: tuple[Optimizer | None, torch.Tensor, Site] | None = None,
+        then_update: tuple[Optimizer | None, torch.Tensor, Sequence[Frame]] | None = None,
     ) -> Outcome:
         """Run the step again, watched by the dormant tasks. `together`: every rank does so.
 
@@ -120,18 +127,18 @@ class Taping:
         player = Player(self._tracker, alone=not together, inputs=_rescaled(tape, scale))
         with self._replaying(player, self._entries(tape, together), step, True):
             if then_update is not None and player.outcome.error is None:
-                optimizer, weight, site = then_update
-                player.try_update(optimizer, weight, site.stack)
+                optimizer, weight, stack = then_update
+                player.try_update(optimizer, weight, stack)
         return player.outcome
 
     def trace_update(
-        self, optimizer: Optimizer, weight: torch.Tensor, site: Site, step: int
+        self, optimizer: Optimizer, weight: torch.Tensor, stack: Sequence[Frame], step: int
     ) -> Outcome:
         """Update one weight on trial, watched, from the finite part of it and of its gradient."""
         player = Player(self._tracker)
         gradient = torch.zeros_like(weight) if weight.grad is None else _finite(weight.grad)
         with self._replaying(player, [], step, True):
-            player.try_update(optimizer, weight, site.stack, gradient, _finite)
+            player.try_update(optimizer, weight, stack, gradient, _finite)
         return player.outcome
 
     def save(self, tape: Tape, folder: Path, budget: float, **facts: Any) -> tuple[Path, list[str]]:

@@ -1,0 +1,134 @@
+"""Tapes the calls of torch's functions that the script makes outside its models.
+
+A trainer makes hundreds of these in a step, so the usual call takes as few steps here as it can.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from probe_runner.capture.graph_recording import is_tracing
+from probe_runner.capture.tracker import Tracker
+from probe_runner.ops.info import is_in_place, op_info
+from probe_runner.replay.rng import RandomState
+from probe_runner.taping.recorder import Recorder
+from probe_runner.taping.tape import Entry, is_weight, tensors_of
+
+_BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_NUMBER_READS = (torch.Tensor.item, torch.Tensor.__float__, torch.Tensor.__format__)
+_CHANGE_NO_VALUE = ("__set__", "register_hook", "retain_grad", "requires_grad_")
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_DESCRIPTIONS = (int, bool, torch.Size, torch.dtype, torch.device)
+
+
+class _Facts(NamedTuple):
+    """An `unrepeatable` call would not give its result again: it allocates or communicates."""
+
+    is_plain: bool
+    is_backward: bool
+    writes: bool
+    random: bool
+    unrepeatable: bool
+    communicates: bool
+
+
+class _FactsByFunction(dict[Any, _Facts]):
+    def __missing__(self, func: Any) -> _Facts:
+        name = getattr(func, "__name__", "").partition(".")[0]
+        module = getattr(func, "__module__", None) or ""
+        info = op_info(name, "Torch")
+        communicates = module.startswith("torch.distributed") or "c10d" in module
+        special = (
+            func in _BACKWARDS,
+            is_in_place(name) or name in _CHANGE_NO_VALUE,
+            info.random or "attention" in name,
+            communicates or info.role == "allocate" or name in ("set_", "__setstate__"),
+        )
+        self[func] = _Facts(not any(special), *special, communicates)
+        return self[func]
+
+
+class Operations(TorchFunctionMode):
+    def __init__(self, tracker: Tracker, recorder: Recorder) -> None:
+        self._tracker = tracker
+        self._recorder = recorder
+        self._facts = _FactsByFunction()
+        # The functions that turned out only to describe a tensor, as `numel` does.
+        self._describing: set[Any] = {torch._C._set_grad_enabled}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in self._describing or is_tracing() or not self._recorder.is_taping():
+            return func(*args, **kwargs)
+        facts = self._facts[func]
+        if not facts.is_plain or kwargs and _writes_by_keyword(kwargs):
+            return self._special(facts, func, args, kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception:  # A NaN may be the cause, so a replay must raise this too.
+            self._tracker.guarded(self._recorder.open_entry, "op", func, args, kwargs)
+            raise
+        if not _holds_tensors(result):
+            self._returned_no_tensor(func, args, result)
+        elif not (args and result is args[0] or self._recorder.tape.made(result)):
+            self._tracker.guarded_bare(self._recorder.add_op, func, args, kwargs, result)
+        return result
+
+    def _returned_no_tensor(self, func: Any, args: Any, result: Any) -> None:
+        if func not in _NUMBER_READS:
+            is_property = getattr(func, "__name__", "") in ("__get__", "numel", "size", "dim")
+            if is_property and type(result) in _DESCRIPTIONS:
+                self._describing.add(func)
+            return
+        is_text = isinstance(result, str) and result.strip(" +-").lower() in ("nan", "inf")
+        if is_text or isinstance(result, float) and not math.isfinite(result):
+            recorder = self._recorder
+            self._tracker.guarded(recorder.open_entry, "op", torch.Tensor.item, args[:1], {})
+            recorder.notify(recorder.listener.bad_number_read, float(result))
+
+    def _special(self, facts: _Facts, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder, guarded = self._recorder, self._tracker.guarded
+        if facts.is_backward:
+            return recorder.whole("backward", func, func, args, kwargs)
+        if facts.communicates:
+            guarded(recorder.tape.forget, tensors_of((args, kwargs)))
+        writes = facts.writes or _writes_by_keyword(kwargs)
+        if facts.unrepeatable or writes and not self._may_tape_write(func, args, kwargs):
+            return func(*args, **kwargs)
+        entry, tape = guarded(self._open, facts, writes, func, args, kwargs), recorder.tape
+        result = func(*args, **kwargs)
+        if entry is not None:
+            guarded(tape.add_results, entry, result)
+        return result
+
+    def _open(self, facts: _Facts, writes: bool, func: Any, args: Any, kwargs: Any) -> Entry:
+        entry = self._recorder.open_entry("op", func, args, kwargs)
+        entry.writes = writes
+        if facts.random and kwargs.get("generator") is None:
+            devices = {each.device for each in tensors_of(args)} | self._recorder.devices
+            named = [] if kwargs.get("device") is None else [torch.device(kwargs["device"])]
+            entry.random = RandomState(devices.union(named))
+        return entry
+
+    def _may_tape_write(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        """A write to a weight is not taped. It ends the tape, as the old values are gone then."""
+        out = kwargs.get("out")
+        targets = tensors_of((args[0] if args else kwargs) if out is None else out)
+        if func.__name__ in _CHANGE_NO_VALUE and func != _SET_DATA:
+            return not any(map(is_weight, targets))
+        if not self._tracker.guarded(self._recorder.tape.prepare_write, targets):
+            return True
+        self._recorder.weight_is_written(func)
+        return False
+
+
+def _writes_by_keyword(kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("out") is not None or kwargs.get("inplace") is True
+
+
+def _holds_tensors(result: Any) -> bool:
+    if isinstance(result, torch.Tensor):
+        return True
+    return isinstance(result, tuple | list) and bool(result) and isinstance(result[0], torch.Tensor)
