@@ -1,27 +1,30 @@
 """Joins the ranks' findings and verdicts, and compares what the ranks were fed."""
 
 from collections import Counter
+from typing import Any
 
-from probe_runner.plugin import Analysis, Finding, Run, merge_by_site, site_details
+from probe_runner.plugin import Analysis, Finding, Run, merge_by_site, site_details, spans
 from probe_train_check.sections import sections
 from probe_train_check.verdicts import FAILED, INPUTS_TABLE, SKIPPED, TABLE, VERDICTS, Verdict
 
 MIN_EQUAL_CALLS = 3
 
 _NO_TRAINING = "train_check needs a backward pass or an optimizer's step, and saw neither."
+_ONE_RANK = "repeated_batches: only one rank was watched, so the ranks' inputs were not compared."
 _NO_OPTIMIZER = (
     "No torch.optim optimizer took a step, so the rules about updates could not be checked."
 )
 
 
 def analyze(run: Run) -> Analysis:
-    found = [*run.reported, *_ranks_with_equal_inputs(run)]
+    across_ranks, notes = _compare_ranks(run)
+    found = [*run.reported, *across_ranks]
     verdicts = _verdicts(run, found)
     order = {each.kind: number for number, each in enumerate(verdicts)}
     findings = merge_by_site(sorted(found, key=lambda each: order.get(each.kind, 0)))
-    notes = _skipped(verdicts)
+    notes += _skipped(verdicts)
     if not any(process.state.observed for process in run.processes):
-        return Analysis(findings, sections(verdicts), notes, failure=_NO_TRAINING)
+        return Analysis(findings, sections(verdicts), failure=_NO_TRAINING)
     if not any(process.state.updates for process in run.processes):
         notes.append(_NO_OPTIMIZER)
     counts = Counter(each.verdict for each in verdicts)
@@ -52,29 +55,33 @@ def _verdicts(run: Run, findings: list[Finding]) -> list[Verdict]:
     return list(worst.values())
 
 
-def _ranks_with_equal_inputs(run: Run) -> list[Finding]:
-    inputs = run.table(INPUTS_TABLE)
-    findings = []
+def _compare_ranks(run: Run) -> tuple[list[Finding], list[str]]:
+    inputs, findings, notes = run.table(INPUTS_TABLE), [], []
     for _, rows in [] if inputs.empty else inputs.groupby("group"):
         digests = rows.groupby("rank")["digest"].agg(tuple)
         calls = min(map(len, digests))
-        if len(digests) < 2 or calls < MIN_EQUAL_CALLS or len({x[:calls] for x in digests}) > 1:
-            continue
-        message = (
-            f"All {len(digests)} ranks fed the model the same inputs in its first {calls} calls, "
-            "so they do the work of one."
-        )
-        varies = len(set(digests.iloc[0])) > 1
-        if not varies:
-            message += " That is deliberate if one fixed batch is meant, as in a benchmark."
-        first = rows.iloc[0]
-        file, line = (first["file"], int(first["line"])) if first["line"] > 0 else (None, None)
-        remedy = "Give the DataLoader a DistributedSampler, or add the rank to the data's seed."
-        findings.append(
-            Finding(
-                "high" if varies else "medium", "repeated_batches", message,
-                step=int(first["step"]), file=file, line=line,
-                details={**site_details(file, line), "remedy": remedy},
-            )
-        )  # fmt: skip
-    return findings
+        ranks_by_inputs: dict[tuple[str, ...], list[int]] = {}
+        for rank, each in digests.items():
+            ranks_by_inputs.setdefault(each[:calls], []).append(rank)
+        shared, ranks = max(ranks_by_inputs.items(), key=lambda item: len(item[1]))
+        if len(digests) < 2:
+            notes = [_ONE_RANK]
+        elif len(ranks) > 1 and calls >= MIN_EQUAL_CALLS:
+            findings.append(_equal_inputs(rows.iloc[0], ranks, shared))
+    return findings, notes
+
+
+def _equal_inputs(first: Any, ranks: list[int], digests: tuple[str, ...]) -> Finding:
+    message = (
+        f"Ranks {spans(ranks)} fed the model the same inputs in its first {len(digests)} calls, "
+        "so they do the work of one."
+    )
+    varies = len(set(digests)) > 1
+    if not varies:
+        message += " That is deliberate if one fixed batch is meant, as in a benchmark."
+    file, line = (first["file"], int(first["line"])) if first["line"] > 0 else (None, None)
+    remedy = "Give the DataLoader a DistributedSampler, or add the rank to the data's seed."
+    return Finding(
+        "high" if varies else "medium", "repeated_batches", message, step=int(first["step"]),
+        file=file, line=line, details={**site_details(file, line), "remedy": remedy},
+    )  # fmt: skip

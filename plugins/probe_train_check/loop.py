@@ -21,6 +21,7 @@ from probe_train_check.verdicts import COLUMNS, FAILED, NOT_APPLICABLE, PASSED, 
 
 _EVENTS = (
     "model_ran",
+    "layer_ran",
     "batch_drawn",
     "backward_begins",
     "pass_discarded",
@@ -119,8 +120,9 @@ class Loop:
             self._forward.module_ran(call, is_outermost)
         if is_outermost and not call.func.training and not torch.is_grad_enabled():
             self._skip_evaluation()
-        if is_outermost and next(call.func.parameters(), None) is not None:
-            self._tell("model_ran", call)
+        if is_outermost:
+            has_weights = next(call.func.parameters(), None) is not None
+            self._tell("model_ran" if has_weights else "layer_ran", call)
 
     def _backward_begins(self, roots: list[Tensor]) -> None:
         self._notice_gap()

@@ -51,6 +51,9 @@ class Rule:
     def model_ran(self, call: Call) -> None:
         """An outermost module with parameters has returned. It is `call.func`."""
 
+    def layer_ran(self, call: Call) -> None:
+        """An outermost module without parameters has returned, such as a loss or a dropout."""
+
     def batch_drawn(self, epoch: Epoch, batch: Any) -> None: ...
 
     def backward_begins(self, roots: list[Tensor]) -> None: ...

@@ -1,6 +1,7 @@
 """Dropout that `eval()` does not switch off, or an evaluation without `eval()`."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -14,6 +15,15 @@ from probe_train_check.rule import Rule, counted
 _READING = frozenset(
     {"item", "tolist", "numpy", "__array__", "__float__", "__format__", "__repr__"}
 )
+
+
+class _Active(NamedTuple):
+    """A call that acted as in training. Batch norm has no `rate`."""
+
+    module: nn.Module
+    op: str
+    rate: float | None
+    site: Site
 
 
 @dataclass(eq=False)
@@ -35,14 +45,15 @@ class EvaluationInTrainMode(Rule):
     ops = None
 
     def start(self) -> None:
-        self._active: dict[int, tuple[nn.Module, FunctionCall, Site]] = {}  # In the running model.
+        self._active: dict[int, _Active] = {}  # By the id of each layer of the running model.
         self._suspects: dict[Site, _Suspect] = {}
         self._derived: Marks[_Suspect] = Marks()
 
     def function_ran(self, call: FunctionCall) -> None:
-        if call.module is not None and id(call.module) not in self._active and _is_active(call):
-            bare = call._replace(args=(), result=None, kwargs={"rate": _rate(call)})
-            self._active[id(call.module)] = call.module, bare, self.session.site()
+        module = call.module
+        if module is not None and _is_active(call) and id(module) not in self._active:
+            rate = drop_rate(call) if call.op in DROPPING else None
+            self._active[id(module)] = _Active(module, call.op, rate, self.session.site())
         if suspects := self._derived.among(call):
             learns = any(each.requires_grad for each in results(call))
             for suspect in suspects:
@@ -56,26 +67,27 @@ class EvaluationInTrainMode(Rule):
         self._active.clear()
         if not model.training:
             self.checked = "Nothing dropped values in eval mode."
-            self._check_dropout(model, [each for each in active if each[1].op in DROPPING])
+            self._check_dropout(model, [each for each in active if each.rate])
         elif not torch.is_grad_enabled():
             self.checked = self.checked or "No result of dropout or batch statistics was a metric."
-            if in_mode := [module for module, _, _ in active if module.training]:
+            if in_mode := [each.module for each in active if each.module.training]:
                 self._suspect(call, in_mode[0])
 
-    def _check_dropout(
-        self, model: nn.Module, active: list[tuple[nn.Module, FunctionCall, Site]]
-    ) -> None:
+    def layer_ran(self, call: Call) -> None:
+        self._active.clear()
+
+    def _check_dropout(self, model: nn.Module, active: list[_Active]) -> None:
         # A layer that was set to train on its own is deliberate, as for Monte Carlo dropout.
         reached = set(map(id, model.modules())) if active else set()
-        for module, call, site in active:
+        for module, op, rate, site in active:
             if self.has_failed_at(site) or (module.training and id(module) in reached):
                 continue
-            message = f"{call.op} drops {call.kwargs['rate']:.0%} of its values in eval mode."
+            message = f"{op} drops {rate:.0%} of its values in eval mode."
             remedy = "Pass training=self.training."
             if module.training:
                 message += f" eval() cannot reach this {type(module).__name__}: no model holds it."
                 remedy = "Make it an attribute of the model in __init__, or put it in a ModuleList."
-            elif call.op == "scaled_dot_product_attention":
+            elif op == "scaled_dot_product_attention":
                 remedy = "Pass dropout_p=p if self.training else 0.0."
             self.fail(
                 "high", site, message, remedy, step=self.session.step, module=self.path(module)
@@ -115,7 +127,3 @@ def _is_active(call: FunctionCall) -> bool:
     if call.op == "batch_norm":
         return bool(call.kwargs.get("training")) and call.args[1] is not None
     return call.op in DROPPING and drops(call)
-
-
-def _rate(call: FunctionCall) -> float:
-    return drop_rate(call) if call.op in DROPPING else 0.0

@@ -49,7 +49,8 @@ class FutureLeak(LeakRule):
             shifts = [found for slot, x in inputs for found in _shifts(loss, slot, x)]
             if shifts:
                 self._is_settled = True
-                self.loop.batches.sequences_found(len(shifts[0].sequence))
+                if not loss.target.is_floating_point():
+                    self.loop.batches.sequences_found(len(shifts[0].sequence))
                 self._judge(Experiment(forward, calls, budget), loss, shifts)
                 return
 

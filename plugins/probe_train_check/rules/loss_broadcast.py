@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from probe_runner.observing import FunctionCall, Site, readable
 from probe_train_check.facts.marks import Marks, operands
@@ -17,9 +17,21 @@ _ARITHMETIC = frozenset(
 _LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss"})
 _REDUCTIONS = frozenset({"mean", "sum", "nanmean", "nansum", "norm", "linalg_vector_norm"})
 _ADDING_AN_AXIS = frozenset({"unsqueeze", "__getitem__", "view", "reshape"})
+_KEEPING_VALUES = frozenset({"to", "float", "double", "type_as", "detach", "clone", "contiguous"})
 # These keep the shape and yet treat rows apart from columns, as only a pairwise loss does.
 _PAIRWISE = frozenset(
-    {"softmax", "log_softmax", "triu", "tril", "fill_diagonal_", "sort", "cumsum", "T", "t"}
+    {
+        "softmax",
+        "log_softmax",
+        "triu",
+        "tril",
+        "fill_diagonal_",
+        "sort",
+        "cumsum",
+        "T",
+        "t",
+        "matmul",
+    }
 )
 
 
@@ -37,7 +49,7 @@ class LossBroadcast(Rule):
     ops = None
 
     def start(self) -> None:
-        self._widened: Marks[bool] = Marks()
+        self._widened: Marks[tuple[str, Site]] = Marks()
         self._broadcasts: Marks[_Broadcast] = Marks()
         self._counts: Counter[Site] = Counter()
 
@@ -48,8 +60,10 @@ class LossBroadcast(Rule):
         result = call.result
         if not isinstance(result, Tensor):
             return
-        if call.op in _ADDING_AN_AXIS and result.dim() > _dimensions(call.args[0]):
-            self._widened[result] = True
+        if call.op in _ADDING_AN_AXIS and _has_new_column(call.args[0], result):
+            self._widened[result] = call.op, self.session.site()
+        elif call.op in _KEEPING_VALUES and (widened := self._widened.among(call)):
+            self._widened[result] = widened[0]
         if earlier := self._broadcasts.among(call):
             self._follow(call, earlier[0])
         elif (call.op in _ARITHMETIC or call.op in _LOSSES) and (found := self._broadcast(call)):
@@ -65,20 +79,25 @@ class LossBroadcast(Rule):
         if not flat.dim() or len(flat) < 2 or column.shape != (len(flat), 1, *flat.shape[1:]):
             return None
         is_loss = call.op in _LOSSES
-        if not is_loss and (self._widened.get(column) or _share_memory(flat, column)):
+        site, (widening, widened_at) = self.session.site(), self._widened.get(column) or ("", None)
+        is_layer = any(isinstance(each, nn.Parameter) for each in pair)
+        if not is_loss and (widened_at == site or is_layer or _share_memory(flat, column)):
             return None
         shapes = list(pair[0].shape), list(pair[1].shape)
         result = list(torch.broadcast_shapes(*shapes))
         both_learn = flat.requires_grad and column.requires_grad
-        return _Broadcast(self.session.site(), shapes, result, both_learn and not is_loss)
+        may_be_pairwise = both_learn or widening in ("unsqueeze", "__getitem__")
+        return _Broadcast(site, shapes, result, may_be_pairwise and not is_loss)
 
     def _follow(self, call: FunctionCall, broadcast: _Broadcast) -> None:
         """Only ops that treat each value alike pass it on. Another matrix shows it is meant."""
         unmarked = [each for each in operands(call) if self._broadcasts.get(each) is None]
         meets_matrix = any(list(each.shape) == broadcast.result for each in unmarked)
         reduces = call.op in _REDUCTIONS or call.op in _LOSSES
-        keeps_shape = any(each.shape == call.result.shape for each in operands(call))
-        if meets_matrix or call.op in _PAIRWISE or not (reduces or keeps_shape):
+        marked = [each for each in operands(call) if self._broadcasts.get(each) is not None]
+        keeps_shape = marked[0].shape == call.result.shape
+        enters_layer = any(isinstance(each, nn.Parameter) and each.dim() for each in unmarked)
+        if meets_matrix or enters_layer or call.op in _PAIRWISE or not (reduces or keeps_shape):
             self._broadcasts.remove(call.result)
         else:
             self._reached(call.result, broadcast)
@@ -103,12 +122,13 @@ class LossBroadcast(Rule):
             "medium" if broadcast.may_be_pairwise else "high",
             broadcast.site,
             message,
-            "Give both the same shape, as with .squeeze(1). For all pairs, write .unsqueeze(1).",
+            "Give both the same shape, as with .squeeze(1). For all pairs, unsqueeze in this line.",
         )
 
 
-def _dimensions(value: object) -> int:
-    return value.dim() if isinstance(value, Tensor) else 0
+def _has_new_column(source: object, result: Tensor) -> bool:
+    is_wider = isinstance(source, Tensor) and result.dim() > max(source.dim(), 1)
+    return is_wider and not result.is_nested and result.shape[1] == 1
 
 
 def _share_memory(first: Tensor, second: Tensor) -> bool:

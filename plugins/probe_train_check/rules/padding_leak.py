@@ -1,48 +1,46 @@
 """A model that is given a padding mask, and whose results depend on the padding all the same."""
 
-import inspect
-import re
-from dataclasses import dataclass
+import itertools
+import sys
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from probe_runner.observing import Skip
+from probe_runner.plugin import is_installed, is_user_file
 from probe_train_check.facts.experiments import (
     LIMIT,
     Changes,
     Experiment,
-    Outcome,
     Watched,
     as_grid,
+    distance,
     least_distance,
 )
 from probe_train_check.facts.forward import Recorded, Slot
+from probe_train_check.facts.padding import Padding, paddings
 from probe_train_check.leak_rule import LeakRule
 
-# Another length changes the kernels' tiling, which shows under an accelerator's TF32.
-TRIM_LIMITS = {"cpu": LIMIT, "accelerator": 1e-2}
+# An encoder's and a decoder's.
+MAX_MASKS = 2
+# Another length changes how kernels are tiled, which shows under an accelerator's TF32.
+ACCELERATOR_TRIM_LIMIT = 1e-2
 
-_MASK_NAME = re.compile("mask|pad", re.IGNORECASE)
 _REMEDY = (
     "Apply the mask in each attention, pooling, mean and recurrence. Check its polarity, and keep "
     "the result of masked_fill."
 )
 
 
-@dataclass
-class _Padding:
-    """`padded` marks where the `filled` inputs hold one and the same value. `row` has the most."""
+class _Trial(NamedTuple):
+    """Two runs that differ only in their padding, and how far apart their results are."""
 
-    name: str
-    mask: Slot
-    padded: Tensor
-    filled: dict[Slot, Tensor]
-    row: int
-
-    @property
-    def real(self) -> Tensor:
-        return ~self.padded[self.row]
+    action: str
+    sides: tuple[Changes, Changes]
+    watched: Watched
+    gap: float
+    limit: float
 
 
 class PaddingLeak(LeakRule):
@@ -51,160 +49,106 @@ class PaddingLeak(LeakRule):
     why_not = "No model took a mask, in an argument named so, that covered padding."
 
     def try_model(self, call: Recorded, experiment: Experiment) -> bool:
-        padding = _find_padding(call)
-        if padding is None:
-            return False
-        # Trimming is the better test: swapping misses zeroed padding that a mean still counts.
-        if not (self._trim(call, experiment, padding) or self._swap(experiment, padding)):
-            raise Skip("its padding can be neither cut off nor exchanged")
-        return True
-
-    def _trim(self, call: Recorded, experiment: Experiment, padding: _Padding) -> bool:
-        length = int(padding.real.sum())
-        if not padding.real[:length].all():  # Cutting padding off the front moves the positions.
-            return False
-        whole = _one_row(call, padding)
-        cut = {
-            slot: whole[slot][:, :length].contiguous() for slot in (padding.mask, *padding.filled)
-        }
-        try:
-            outcomes = experiment.run(whole), experiment.run({**whole, **cut})
-        except Skip:  # The model may need its full length.
-            return False
-        if outcomes[0].drew or outcomes[0].is_half:
-            return False
-        rows, full = padding.padded.shape
-
-        def real_part(tensor: Tensor) -> list[Tensor]:
-            grids = as_grid(tensor, rows, full) or as_grid(tensor, rows, length)
-            return [grid[0, :length] for grid in grids] or _pooled(tensor, rows, 0)
-
-        pair = _first_predictions(*outcomes)
-        is_pooled = pair and pair[0].shape == pair[1].shape
-        parts = [
-            [each] if is_pooled and not as_grid(each, rows, full) else real_part(each)
-            for each in pair
-        ]
-        gap = least_distance(*parts) if parts else None
-        if gap is None:
-            return False
-        self.checked = f"Cutting off the padding under {padding.name} changed nothing."
-        if gap > TRIM_LIMITS["cpu" if padding.padded.is_cpu else "accelerator"]:
-            action = f"cutting a row of {length} from its {full - length} padded positions"
-            self._report(experiment, padding, action, gap, whole, {**whole, **cut}, real_part)
-        return True
-
-    def _swap(self, experiment: Experiment, padding: _Padding) -> bool:
-        """Both sides get real tokens, since a model may also find its padding by the id."""
-        slot, value = next(iter(padding.filled.items()))
-        if slot.is_compared and padding.padded[padding.row, -1]:
-            return False  # It may take the last token that is not padding, which would move.
-        real = value[~padding.padded]
-        other = next((each for each in real if not torch.equal(each, real[0])), None)
-        if other is None:
-            return False
-        sides = []
-        for filler in (real[0], other):
-            sides.append({slot: value.clone()})
-            sides[-1][slot][padding.row, ~padding.real] = filler
-        rows, full = padding.padded.shape
-
-        def real_part(tensor: Tensor) -> list[Tensor]:
-            grids = [grid[padding.row, padding.real] for grid in as_grid(tensor, rows, full)]
-            return grids or _pooled(tensor, rows, padding.row)
-
-        pair = _first_predictions(*map(experiment.run, sides))
-        gap = least_distance(*map(real_part, pair)) if pair else None
-        if gap is None:
-            return False
-        self.checked = f"Changing the padding under {padding.name} changed nothing."
-        if gap > LIMIT:
-            action = "changing the padded values of a row"
-            self._report(experiment, padding, action, gap, sides[0], sides[1], real_part)
-        return True
+        found = list(itertools.islice(paddings(call), MAX_MASKS))
+        for padding in found:
+            # Trimming is the better test: swapping misses zeroed padding that a mean still counts.
+            trial = _trim(call, experiment, padding) or _swap(experiment, padding)
+            if trial is None:
+                raise Skip("its padding can be neither cut off nor exchanged")
+            self.checked = f"Under {padding.name}, {trial.action} changed nothing."
+            if trial.gap > trial.limit:
+                self._report(call.func, experiment, padding, trial)
+                break
+        return bool(found)
 
     def _report(
-        self,
-        experiment: Experiment,
-        padding: _Padding,
-        action: str,
-        gap: float,
-        one: Changes,
-        other: Changes,
-        watched: Watched,
+        self, model: nn.Module, experiment: Experiment, padding: Padding, trial: _Trial
     ) -> None:
         message = (
-            f"The padding under {padding.name} reaches the results: {action} changed its output "
-            f"by {gap:.2g} of the largest value."
+            f"The padding under {padding.name} reaches the results: {trial.action} changed the "
+            f"output by {trial.gap:.2g} of its largest value."
         )
-        self.leaks("high", experiment.confirm(gap, one, other, watched), message, _REMEDY)
+        leak = experiment.confirm(trial.gap, *trial.sides, trial.watched)
+        # ConvBERT's convolutions, say, read past the last token, and were pretrained that way.
+        is_design = _is_from_library(model) and "Attention" not in type(leak.module).__name__
+        if is_design:
+            message += " That is deliberate if the library's architecture was designed so."
+        self.leaks("medium" if is_design else "high", leak, message, _REMEDY)
 
 
-def _first_predictions(one: Outcome, other: Outcome) -> list[Tensor]:
-    pair = one.predictions()[:1] + other.predictions()[:1]
-    return pair if len(pair) == 2 else []
+def _trim(call: Recorded, experiment: Experiment, padding: Padding) -> _Trial | None:
+    (rows, full), length = padding.padded.shape, int(padding.real.sum())
+    if not padding.real[:length].all():  # Cutting padding off the front moves the positions.
+        return None
+    whole = _copies_of_row(call, padding)
+    cut = whole | {
+        slot: whole[slot].narrow(time, 0, length).contiguous()
+        for slot, (_, time) in padding.axes.items()
+    }
+    try:
+        outcomes = experiment.run(whole), experiment.run(cut)
+    except Skip:  # The model may need its full length.
+        return None
+    pair = [x for each in outcomes for x in each.predictions()[:1]]
+    if outcomes[0].drew or outcomes[0].is_half or len(pair) < 2:
+        return None
+
+    def real_part(tensor: Tensor) -> list[Tensor]:
+        grids = as_grid(tensor, rows, full) or as_grid(tensor, rows, length)
+        return [grid[0, :length] for grid in grids] or _pooled(tensor, rows, 0)
+
+    # The two lengths may leave different readings of the axes open, so each meets each.
+    readings = itertools.product(*map(real_part, pair))
+    if pair[0].shape == pair[1].shape and not as_grid(pair[0], rows, full):
+        readings = itertools.product(pair[:1], pair[1:])
+    gap = min(
+        (distance(*each) for each in readings if each[0].shape == each[1].shape), default=None
+    )
+    limit = LIMIT if padding.padded.is_cpu else ACCELERATOR_TRIM_LIMIT
+    action = f"cutting {full - length} padded positions off a row of {length}"
+    return None if gap is None else _Trial(action, (whole, cut), real_part, gap, limit)
+
+
+def _copies_of_row(call: Recorded, padding: Padding) -> dict[Slot, Tensor]:
+    """A batch of copies of the shortest row, so that other rows cannot be what changes it."""
+    rows, copies = len(padding.padded), {}
+    for _, slot, value in call.inputs():
+        axis = padding.axes.get(slot, (0,))[0]
+        is_square = slot not in padding.axes and value.shape == (rows, rows)  # A causal mask.
+        if value.dim() and value.shape[axis] == rows and not is_square:
+            index = torch.full((rows,), padding.row, device=value.device)
+            copies[slot] = value.index_select(axis, index)
+    return copies
+
+
+def _swap(experiment: Experiment, padding: Padding) -> _Trial | None:
+    """Both sides get real tokens, since a model may also find its padding by the id."""
+    slot, (rows, full) = padding.filled[0], padding.padded.shape
+    assert slot.value is not None
+    if slot.is_compared and padding.padded[padding.row, -1]:
+        return None  # It may take the last token that is not padding, which would move.
+    real = slot.value.movedim(padding.axes[slot], (0, 1))[~padding.padded]
+    other = next((each for each in real if not torch.equal(each, real[0])), None)
+    if other is None:
+        return None
+    sides = {slot: slot.value.clone()}, {slot: slot.value.clone()}
+    for side, filler in zip(sides, (real[0], other), strict=True):
+        side[slot].movedim(padding.axes[slot], (0, 1))[padding.row, ~padding.real] = filler
+
+    def real_part(tensor: Tensor) -> list[Tensor]:
+        grids = [grid[padding.row, padding.real] for grid in as_grid(tensor, rows, full)]
+        return grids or _pooled(tensor, rows, padding.row)
+
+    pair = [x for side in sides for x in experiment.run(side).predictions()[:1]]
+    gap = least_distance(*map(real_part, pair)) if len(pair) == 2 else None
+    action = "changing the padded values of a row"
+    return None if gap is None else _Trial(action, sides, real_part, gap, LIMIT)
 
 
 def _pooled(tensor: Tensor, rows: int, row: int) -> list[Tensor]:
     return [tensor[row]] if 1 <= tensor.dim() <= 2 and len(tensor) == rows else []
 
 
-def _one_row(call: Recorded, padding: _Padding) -> dict[Slot, Tensor]:
-    """A batch of copies of the shortest row, so that other rows cannot be what changes it."""
-    rows = len(padding.padded)
-    batched = [(slot, x) for _, slot, x in call.inputs() if x.dim() and len(x) == rows]
-    return {slot: value[[padding.row] * rows] for slot, value in batched}
-
-
-def _find_padding(call: Recorded) -> _Padding | None:
-    inputs = [(_argument_name(call, path), slot, x) for path, slot, x in call.inputs()]
-    inputs = [each for each in inputs if each[2].dim() >= 2 and not each[2].is_sparse]
-    data = {
-        slot: value
-        for name, slot, value in inputs
-        if not _MASK_NAME.search(name) or value.dim() > 2 or not _is_binary(value)
-    }
-    for name, slot, mask in inputs:
-        if slot in data:
-            continue
-        for padded in (mask == 0, mask != 0):
-            if not _is_at_one_end(padded):
-                continue
-            filled = {key: x for key, x in data.items() if _is_filled(x, padded)}
-            if filled:
-                return _Padding(name, slot, padded, filled, _shortest_row(padded))
-    return None
-
-
-def _argument_name(call: Recorded, path: str) -> str:
-    _, part, key, *inner = path.split(".")
-    if part == "0":
-        names = list(inspect.signature(call.func.forward).parameters)
-        key = names[int(key)] if int(key) < len(names) else key
-    return ".".join([key, *inner])
-
-
-def _is_binary(value: Tensor) -> bool:
-    return bool(((value == 0) | (value == 1)).all())
-
-
-def _is_at_one_end(padded: Tensor) -> bool:
-    """Whether every row has something real, and all rows are padded on the same side."""
-    if not padded.any() or padded.all(1).any():
-        return False
-    changes = padded.int().diff(dim=1)
-    return bool((changes >= 0).all() or (changes <= 0).all())
-
-
-def _is_filled(value: Tensor, padded: Tensor) -> bool:
-    if value.shape[:2] != padded.shape:
-        return False
-    under = value[padded.to(value.device)]
-    return bool((under == under[0]).all())
-
-
-def _shortest_row(padded: Tensor) -> int:
-    """A row of one position is the last choice, since `squeeze()` would drop its axis."""
-    lengths = (~padded).sum(1)
-    is_single = (lengths == 1) & ((lengths > 1) & padded.any(1)).any()
-    return int(lengths.masked_fill(is_single, padded.shape[1]).argmin())
+def _is_from_library(model: nn.Module) -> bool:
+    file = getattr(sys.modules.get(type(model).__module__), "__file__", None) or ""
+    return is_user_file(file) and is_installed(file)

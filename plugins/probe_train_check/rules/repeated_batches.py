@@ -59,7 +59,7 @@ class RepeatedBatches(Rule):
     def _store_inputs(self, ranks: list[int], inputs: Any) -> None:
         self._rank_calls += 1
         if len(ranks) > 1 and (found := digest(tensors_in(inputs))) is not None:
-            self.checked = "The ranks' first inputs differ."
+            self.checked = "The first inputs of the watched ranks differ."
             place = own_line(self.session.site())
             self._inputs.append((str(ranks), self.session.step, f"{found:x}", *place))
 

@@ -89,14 +89,14 @@ class RepeatedRandomness(Rule):
 
     def backward_begins(self, roots: list[Tensor]) -> None:
         self._trained_on_draw |= any(map(self._drawn.get, roots))
-
-    def updated(self, applied: Applied) -> None:
-        if applied.update.optimizer not in self._optimizers:
+        if any(each not in self._optimizers for each in self.session.optimizers()):
             # A new optimizer begins another run, as in a sweep, which may well repeat the last.
-            self._optimizers.add(applied.update.optimizer)
+            self._optimizers.update(self.session.optimizers())
             self._orders.clear()
             for generator in (self._torch, *self._others):
                 generator.states.clear()
+
+    def updated(self, applied: Applied) -> None:
         if self.loop.updates > 1:
             self.checked = self.checked or "No seed brought back an earlier random state."
         if self._updates_to_watch and self._seeded_at is not None:
@@ -150,13 +150,15 @@ class RepeatedRandomness(Rule):
         self._orders[place] = identity, epoch.step
         if earlier is not None:
             self.checked = "Each epoch is shuffled anew, and no seed brought back an earlier state."
+        if earlier is not None and earlier != identity:
+            self.retract(place)  # The script does call set_epoch, and only began one epoch twice.
         if earlier != identity or self._has_high():
             return
         epochs = f"The epochs from step {step} and from step {epoch.step} have the same order"
         if is_distributed:
             message = f"{epochs}: the DistributedSampler's epoch was {order[1]} in both."
             remedy = "Call sampler.set_epoch(epoch) at the start of each epoch."
-            self.fail("high", epoch.site, message, remedy, step=epoch.step)
+            self.fail("high", epoch.site, message, remedy, step=epoch.step, key=place)
         else:
             was_seeded = self._updates_to_watch and getattr(sampler, "generator", None) is None
             site = self._seeded_at if was_seeded else None

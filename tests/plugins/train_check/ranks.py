@@ -48,7 +48,8 @@ def train(wrapper, faulty):
 def main(rank, store, args):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     results = [train(wrapper, args.faulty) for wrapper in args.wrappers]
-    print("digest", rank, hashlib.sha256(repr(results).encode()).hexdigest(), flush=True)
+    digest = hashlib.sha256(repr(results).encode()).hexdigest()
+    print(f"digest {rank} {digest}\n", end="", flush=True)  # One write, or the ranks interleave.
     dist.destroy_process_group()
 
 

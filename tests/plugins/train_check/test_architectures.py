@@ -116,3 +116,8 @@ def test_an_encoder_trained_as_a_causal_model_sees_its_labels(monkeypatch):
     (finding,) = check(training("bert"), "high future_leak").findings
     assert finding.module == "bert.encoder.layer.0.attention.self"
     check(training("bert", is_decoder=True))
+
+
+def test_a_convolution_that_reads_the_padding_by_design_is_not_high(monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "convbert", ("MaskedLM", {**SMALL, "embedding_size": 32}))
+    check(training("convbert"), "medium padding_leak")

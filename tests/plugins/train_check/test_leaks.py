@@ -266,3 +266,43 @@ def test_what_cannot_be_tried_is_said():
     assert "it writes to a tensor" in notes(model)
     with pytest.raises(UsageError, match="is not a size"):
         notes(model, experiment_budget_mb=-1)
+
+
+class Translator(nn.Module):
+    """Time comes first in its inputs, and the batch in its masks."""
+
+    def __init__(self, masks_memory):
+        super().__init__()
+        self.embed, self.masks_memory = nn.Embedding(WORDS, WIDTH), masks_memory
+        self.layers = nn.Transformer(WIDTH, 2, 1, 1, 16)
+
+    def forward(self, source, target, source_padding):
+        return self.layers(
+            self.embed(source),
+            self.embed(target),
+            src_key_padding_mask=source_padding,
+            memory_key_padding_mask=source_padding if self.masks_memory else None,
+        )
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_decoder_that_attends_to_the_padding_of_its_source(leaks):
+    def loss():
+        padding = torch.arange(LENGTH + 1) >= torch.randint(2, LENGTH, (6, 1))
+        return model((text() * ~padding).T, text()[:, :4].T, padding)[..., 0].mean()
+
+    model = Translator(masks_memory=not leaks)
+    run = check(lambda: fit(model, loss), *[PADDING] * leaks)
+    assert verdict(run, "padding_leak") == ("failed" if leaks else "passed")
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_an_additive_mask_with_an_axis_for_the_queries(leaks):
+    def loss():
+        real = torch.arange(LENGTH + 1) < torch.randint(2, LENGTH, (6, 1))
+        return model(text() * real, -1e9 * ~real[:, None]).square().mean()
+
+    model = Model(lambda m, x, mask: attend(x, None if leaks else mask)[:, 0])
+    run = check(lambda: fit(model, loss), *[PADDING] * leaks)
+    assert verdict(run, "padding_leak") == ("failed" if leaks else "passed")

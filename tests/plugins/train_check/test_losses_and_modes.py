@@ -43,6 +43,7 @@ LOSSES = {
     "q target": (lambda s, y: F.huber_loss(s[:, :1], y + s.detach().amax(1, True)), BROADCAST),
     "mask with a channel": (lambda s, y: (s[:, None].tanh() * s.detach()).sum(), BROADCAST),
     "two scores": (lambda s, y: F.softplus(s[:, :1] - s[:, 1]).mean(), "medium loss_broadcast"),
+    "pairs by a view": (lambda s, y: (y.view(-1, 1).float() - s[:, 0]).abs().mean(),),
     "explicit pairs": (lambda s, y: (s[:, 0].unsqueeze(1) - y).abs().mean(),),
     "distances": (lambda s, y: ((s * s).sum(1, True) + (s * s).sum(1) - 2 * s @ s.T).mean(),),
     "nearest target": (lambda s, y: (s[:, :1] - y).abs().min(1).values.mean(),),
@@ -164,6 +165,12 @@ def accuracy_without_eval():
 
 
 @gives()
+def dropout_of_the_inputs_before_a_model_in_eval_mode():
+    p, noise = Parts(), nn.Dropout()
+    fit(p.model.eval(), lambda: p.model(noise(p.x)).square().mean())
+
+
+@gives()
 def pseudo_labels_and_recalibration():
     p = Parts(nn.BatchNorm1d(8))
     for _ in range(4):
@@ -278,6 +285,20 @@ def sweep_with_one_seed():
     data = torch.randn(64, 6)
     for _ in range(3):
         epoch(Parts(nn.Dropout()), DataLoader(data, 16, shuffle=True))
+
+
+@gives()
+def sweep_with_accumulation_and_an_epoch_begun_twice():
+    data = torch.randn(64, 6)
+    sampler = DistributedSampler(data, num_replicas=2, rank=0)
+    for epochs in ([0], [0], [0, 0, 1]):
+        p = Parts()
+        for number in epochs:
+            sampler.set_epoch(number)
+            p.optimizer.zero_grad()
+            for x in DataLoader(data, 8, sampler=sampler):
+                p.model(x).sum().backward()
+            p.optimizer.step()
 
 
 @gives()
