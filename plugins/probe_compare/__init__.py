@@ -1,13 +1,14 @@
-"""compare: find the first place where two recorded runs really part."""
+"""compare: say whether two runs really differ, and find the first place where they part."""
 
 from probe_compare.options import Options, check
+from probe_compare.recording import subjobs
 from probe_runner.plugin import Analysis, Run, Task, hookimpl
 
 
 @hookimpl
 def probe_task() -> Task:
-    summary = "Find the first place where two recorded runs part"
-    return Task("compare", Options, summary, needs_entrypoint=False, check=check)
+    summary = "Say whether two runs really differ, and where they first part"
+    return Task("compare", Options, summary, needs_entrypoint=False, check=check, subjobs=subjobs)
 
 
 @hookimpl

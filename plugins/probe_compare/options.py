@@ -3,27 +3,36 @@
 import math
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
-from omegaconf import MISSING
+from probe_runner.plugin import Run, Settings, UsageError, load_run, one_of
 
-from probe_runner.plugin import Run, Settings, UsageError, load_run
-
+NAMES = ("baseline", "candidate")
 COMPARABLE_TASKS = ("tensor_check", "grad_probe")
+
+_SAME_FOR_BOTH = ("output_dir", "fail_on", "ignore", "replay")
 
 
 @dataclass
 class Options:
-    """`rename` maps module paths of the baseline to those of the candidate."""
+    """Either `baseline` and `candidate` name two folders, or compare records a command itself.
 
-    baseline: str = MISSING
-    candidate: str = MISSING
+    `vary` has the common keys in which the candidate's command differs. `rename` maps module paths
+    of the baseline to those of the candidate.
+    """
+
+    baseline: str | None = None
+    candidate: str | None = None
+    vary: dict[str, Any] = field(default_factory=dict)
+    noise: bool = True
     rename: dict[str, str] = field(default_factory=dict)
     exact: bool = False
     tolerance: float | None = None
 
     def __post_init__(self) -> None:
+        self._check_sides()
         if self.tolerance is not None and not 0 < self.tolerance < math.inf:
             raise UsageError(
                 f"task.tolerance: {self.tolerance} is no relative error. Use one like 1e-3."
@@ -32,6 +41,21 @@ class Options:
             raise UsageError(
                 "task.rename: a path to rename is empty. Write '+task.rename={old.path:new.path}'."
             )
+
+    def _check_sides(self) -> None:
+        if (self.baseline is None) != (self.candidate is None):
+            key = "task.baseline" if self.baseline is None else "task.candidate"
+            raise UsageError(f"{key} is required. Set it with {key}=...")
+        if self.vary and self.baseline is not None:
+            raise UsageError("task.vary is for a command, and two runs are named. Leave one out.")
+        keys = [each.name for each in fields(Settings) if each.name not in _SAME_FOR_BOTH]
+        self.vary = {one_of("task.vary", str(key), keys): each for key, each in self.vary.items()}
+        args = self.vary.get("args", [])
+        args = args if isinstance(args, list) else [args]
+        if any(each is None or isinstance(each, dict | list) for each in args):
+            raise UsageError("task.vary: args is a list of words, as in '{args:[--lr,0.1]}'.")
+        if "args" in self.vary:
+            self.vary["args"] = list(map(str, args))
 
     def renamed(self, path: str) -> str:
         """The candidate's spelling of a baseline's module path, or of a parameter's name."""
@@ -43,7 +67,9 @@ class Options:
 
 
 def check(options: Options, settings: Settings) -> None:
-    sides = [locate(key, getattr(options, key)) for key in ("baseline", "candidate")]
+    if options.baseline is None:
+        return
+    sides = [locate(key, getattr(options, key)) for key in NAMES]
     tasks = {side.task if isinstance(side, Run) else "tensor_check" for side in sides}
     if len(tasks) > 1:
         raise UsageError(

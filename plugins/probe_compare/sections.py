@@ -9,10 +9,19 @@ from probe_compare.tensors.totals import MAX_LONE, Profile, Totals
 from probe_runner.plugin import Finding, LineChart, Section, Table
 
 # These differ between any two runs, and change no number.
-_INCIDENTAL = ("started", "output_dir", "fail_on", "stack_depth", "variables.SLURM_JOB_ID")
+_INCIDENTAL = (
+    "started",
+    "output_dir",
+    "fail_on",
+    "stack_depth",
+    "variables.SLURM_JOB_ID",
+    "task.max_steps",
+)
 
 
 def sections(totals: Totals, first: Finding | None) -> Iterator[Section]:
+    if not totals.profiles:
+        return
     profile = next(iter(totals.profiles.values()))
     if first is not None:
         # An update's effect shows in the step after it.
@@ -21,8 +30,6 @@ def sections(totals: Totals, first: Finding | None) -> Iterator[Section]:
         )
         profile = next(of_rank, profile)
     yield _along_the_model(profile)
-    if len(totals.by_step) > 1:
-        yield _by_step(totals)
     counts = [
         [name, int(count)] for name, count in zip(table.GRADES, totals.grades, strict=True) if count
     ]
@@ -37,14 +44,12 @@ def sections(totals: Totals, first: Finding | None) -> Iterator[Section]:
         yield Table("Changes of dtype", ["baseline", "candidate", "tensors"], rows)
 
 
-def differences(baseline: Mapping[str, Any], candidate: Mapping[str, Any]) -> list[list[str]]:
+def differences_table(baseline: Mapping[str, Any], candidate: Mapping[str, Any]) -> Table:
     """What differs in two environments and configs: a key and both values."""
     a, b = dict(_flat(baseline)), dict(_flat(candidate))
     keys = [key for key in {**a, **b} if key not in _INCIDENTAL and a.get(key) != b.get(key)]
-    return [[key, a.get(key, "unset"), b.get(key, "unset")] for key in keys]
-
-
-def differences_table(rows: list[list[str]]) -> Table:
+    keys.sort(key=lambda key: key != "command")
+    rows = [[key, a.get(key, "unset"), b.get(key, "unset")] for key in keys]
     caption = "" if rows else "Nothing that was recorded differs."
     columns = ["key", "baseline", "candidate"]
     return Table("Environment and config", columns, rows, caption, in_terminal=True)
@@ -71,15 +76,6 @@ def _along_the_model(profile: Profile) -> LineChart:
         mark=profile.mark,
         caption=f"Rank {profile.rank}, step {profile.step}: the outputs' largest error.{peaks}",
     )
-
-
-def _by_step(totals: Totals) -> LineChart:
-    steps = sorted(totals.by_step)
-    series = {
-        f"{name} of the forward outputs": (steps, [round(errors[step], 20) for step in steps])
-        for name, errors in (("median", totals.by_step), ("largest", totals.largest_by_step))
-    }
-    return LineChart("Error by step", series, "step", "relative error", log_y=True)
 
 
 def _closer_look(profile: Profile) -> Table:

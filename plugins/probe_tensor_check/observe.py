@@ -11,7 +11,9 @@ from torch.nn import Parameter
 from probe_runner.observing import Call, Session, Summary, readable, wait_for_copy
 from probe_tensor_check.findings import FaultFinder, has_infinite_argument, is_flagged
 from probe_tensor_check.formulas import Formulas, formula_of
+from probe_tensor_check.noise import WeightNoise
 from probe_tensor_check.options import Options
+from probe_tensor_check.outcomes import Outcomes
 from probe_tensor_check.records import (
     COLUMNS,
     CallRecord,
@@ -38,6 +40,11 @@ SHORT_WAIT = 32
 
 @contextlib.contextmanager
 def observe(session: Session, options: Options) -> Iterator[None]:
+    if options.noise:
+        WeightNoise(session, options.noise)
+        session.note(f"task.noise moved each weight by {options.noise:.2g} of its value.")
+    if options.mode == "all":
+        Outcomes(session)
     recorder = CallRecorder(session, options)
     session.subscribe(
         before_call=recorder.before_call,
@@ -47,6 +54,8 @@ def observe(session: Session, options: Options) -> Iterator[None]:
         before_update=recorder.reuse.before_update,
         after_update=recorder.reuse.after_update,
     )
+    if options.max_steps is not None:
+        _stop_after(session, options.max_steps)
     try:
         yield
     finally:
@@ -57,6 +66,17 @@ def observe(session: Session, options: Options) -> Iterator[None]:
 class _Memo:
     formula: Hashable | None
     inputs: list[Operand]
+
+
+def _stop_after(session: Session, count: int) -> None:
+    recorded: set[int] = set()
+
+    def step_ends(step: int) -> None:
+        recorded.add(step)
+        if len(recorded) >= count or step == session.settings.last_step:
+            session.stop(f"the recording ends with step {step}")
+
+    session.subscribe(step_end=step_ends)
 
 
 class CallRecorder:

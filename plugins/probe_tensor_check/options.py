@@ -24,6 +24,8 @@ class Options:
     target_dtype: str = "float16"
     save_tensors: list[str] = field(default_factory=list)
     save_budget_mb: float = 1024.0
+    max_steps: int | None = None
+    noise: float = 0.0
 
     def __post_init__(self) -> None:
         self.mode = one_of("task.mode", self.mode, MODES)
@@ -31,6 +33,10 @@ class Options:
         self.target_dtype = one_of(
             "task.target_dtype", _SHORT_NAMES.get(dtype, dtype), TARGET_DTYPES
         )
+        if self.max_steps is not None and self.max_steps < 1:
+            raise UsageError(f"task.max_steps: {self.max_steps} records nothing. Use 1 or more.")
+        if not 0 <= self.noise < 1:
+            raise UsageError(f"task.noise: {self.noise} is no rounding error. Use one like 1e-6.")
         if "" in self.save_tensors:
             raise UsageError("task.save_tensors holds an empty pattern. Remove it, or use '*'.")
         if not 0 <= self.save_budget_mb < math.inf:

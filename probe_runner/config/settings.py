@@ -66,6 +66,11 @@ class Settings:
         chosen = map(Ranges("steps", self.steps).nth, indices)
         return [step for step in chosen if step is not None]
 
+    @property
+    def last_step(self) -> int | None:
+        """The highest of the chosen steps. None if every step is chosen."""
+        return max((high for _, high in Ranges("steps", self.steps).spans), default=None)
+
     def _check_numbers(self) -> None:
         if self.seed is not None and not 0 <= self.seed < 2**32:
             raise UsageError(f"seed: {self.seed} is out of range. Use 0 to {2**32 - 1}.")

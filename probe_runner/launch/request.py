@@ -58,8 +58,8 @@ def make_request(
     if first_subjobs := subjobs.wanted(job, {}):
         if not named:
             raise UsageError(
-                f"{task} has nothing to run. Put a script after --, or name the other input "
-                f"that it takes: probe-runner task={task} --help"
+                f"{task} has nothing to work on. Put a script after --, or set the keys that stand "
+                f"in for it: {', '.join(_unset_keys(job))}."
             )
         for subjob in first_subjobs:
             subjobs.plan(job, subjob, literal)
@@ -76,6 +76,10 @@ def make_request(
     demo = [job.plugin.task.demo, *(["--healthy"] if keys.demo == "healthy" else [])]
     command = build_command(job.settings, literal if named else demo)
     return Request(task, settings, options, command, not named, keys.run_id)
+
+
+def _unset_keys(job: planning.Job) -> list[str]:
+    return [f"task.{key}" for key, value in vars(job.options).items() if value is None]
 
 
 def _check_writable(folder: Path) -> None:

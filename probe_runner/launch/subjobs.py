@@ -14,6 +14,9 @@ from probe_runner.report.printing import say
 from probe_runner.store import files
 from probe_runner.store.run import Run
 
+# How much of the end of its log is quoted when a subjob fails.
+LOG_BYTES = 2000
+
 
 def wanted(job: planning.Job, finished: dict[str, Run]) -> list[Subjob]:
     ask = job.plugin.task.subjobs
@@ -59,6 +62,14 @@ def _run(job: planning.Job, command: list[str], folder: Path, signals: Signals) 
 
 
 def _failure(subjob: Subjob, run: Run) -> str:
-    return (
-        f"The {subjob.name} did not finish. {run.report['error']}\nIts log: {run.path / files.LOG}"
-    )
+    log = run.path / files.LOG
+    head = f"The {subjob.name} did not finish. {run.report['error']}"
+    return "\n".join([head, *_last_lines(log), f"Its log is {log}"])
+
+
+def _last_lines(log: Path) -> list[str]:
+    if not log.exists():
+        return []
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - LOG_BYTES, 0))
+        return file.read().decode(errors="replace").splitlines()

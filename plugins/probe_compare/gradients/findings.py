@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 
 from probe_compare.gradients import sections as gradient_sections
-from probe_compare.gradients.pairs import SIDES, add_agreement, measure, read_side, same
+from probe_compare.gradients.pairs import SIDES, add_agreement, measure, read_side, same, whole
+from probe_compare.inputs.resuming import resumed_shifts, shift_notes
 from probe_compare.options import Options
+from probe_compare.outcome.findings import factor_sentence
 from probe_runner.plugin import Analysis, Finding, Run, counted, site_details, spans
 
 # Rounding errors grow from step to step. An error this many times all earlier ones is a fault.
@@ -25,8 +27,9 @@ Unmatched = defaultdict[tuple[str, str], set[Any]]
 
 def compare_gradients(baseline: Run, candidate: Run, run: Run, options: Options) -> Analysis:
     unmatched: Unmatched = defaultdict(set)
-    pairs = _pair(baseline, candidate, options, unmatched)
-    notes = _unmatched_notes(unmatched) + _level_notes(baseline, candidate)
+    shifts = resumed_shifts(baseline, candidate)
+    pairs = _pair(baseline, candidate, shifts, options, unmatched)
+    notes = shift_notes(shifts) + _unmatched_notes(unmatched) + _level_notes(baseline, candidate)
     notes += _rename_notes(baseline, options)
     if pairs.empty:
         failure = "The runs have no gradient of the same rank, step and parameter to compare."
@@ -42,10 +45,15 @@ def compare_gradients(baseline: Run, candidate: Run, run: Run, options: Options)
     return Analysis(findings + _unmatched_findings(unmatched), sections, notes, _summary(pairs))
 
 
-def _pair(baseline: Run, candidate: Run, options: Options, unmatched: Unmatched) -> pd.DataFrame:
+def _pair(
+    baseline: Run, candidate: Run, shifts: tuple[int, int], options: Options, unmatched: Unmatched
+) -> pd.DataFrame:
     parts = []
     for rank in sorted({*baseline.ranks, *candidate.ranks}):
-        ours, theirs = read_side(baseline, rank, options), read_side(candidate, rank)
+        ours, theirs = (
+            read_side(baseline, rank, shifts[0], options),
+            read_side(candidate, rank, shifts[1]),
+        )
         if ours.empty or theirs.empty:
             if len(ours) or len(theirs):
                 unmatched["rank", "baseline" if len(ours) else "candidate"].add(rank)
@@ -55,14 +63,25 @@ def _pair(baseline: Run, candidate: Run, options: Options, unmatched: Unmatched)
             unmatched["step", side].update(one.loc[~shared, "step"].unique())
             alone = shared & ~_keys(one).isin(_keys(other))
             unmatched["parameter", side].update(one.loc[alone, "name"].unique())
-        pairs = measure(ours, theirs)
-        resharded = pairs["name"].isin(_resharded(baseline, candidate, rank, options))
-        unmatched["shard", ""].update(pairs.loc[resharded, "name"].unique())
-        pairs = pairs[~resharded].assign(rank=rank)
+        if names := _resharded(baseline, candidate, rank, options):
+            unmatched["shard", ""].update(names)
+            ours = _with_whole(baseline, ours, names, shifts[0], options)
+            theirs = _with_whole(candidate, theirs, names, shifts[1], None)
+        pairs = measure(ours, theirs).assign(rank=rank)
         if len(pairs):
-            add_agreement(pairs, baseline, candidate, rank, options)
+            add_agreement(pairs, (baseline, candidate), rank, shifts, options)
             parts.append(pairs)
     return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
+
+
+def _with_whole(
+    run: Run, rows: pd.DataFrame, names: list[str], shift: int, options: Options | None
+) -> pd.DataFrame:
+    """Join the shards of these parameters, or leave them out if a rank was not recorded."""
+    cut = rows["name"].isin(names)
+    if len(run.ranks) < run.processes[0].state.world_size:
+        return rows[~cut]
+    return pd.concat([rows[~cut], whole(run, rows[cut], shift, options)], ignore_index=True)
 
 
 def _keys(rows: pd.DataFrame) -> pd.MultiIndex:
@@ -151,7 +170,7 @@ def _finding(
     message = (
         f"The gradients {'drift apart' if drifted else 'part'} at step {first['step']}, in "
         f"{first['name']}: {_difference(first)}. {rows['name'].nunique()} of "
-        f"{now['name'].nunique()} parameters differ in that step."
+        f"{now['name'].nunique()} parameters differ in that step.{_factor(now)}"
     )
     module = None if pd.isna(first["module_candidate"]) else first["module_candidate"]
     calls = candidate.table("modules", rank=int(first["rank"])).dropna().to_dict("records")
@@ -168,6 +187,14 @@ def _finding(
         int(first["rank"]), int(first["step"]), "backward", first["name"],
         module=module, file=file, line=line, details=details,
     )  # fmt: skip
+
+
+def _factor(now: pd.DataFrame) -> str:
+    """A sentence, if all the gradients of a step are off by one factor."""
+    ratios = (now["norm_candidate"] / now["norm_baseline"])[now["verdict"] == "parted"]
+    factor = ratios.median()
+    alike = (ratios - factor).abs() < abs(factor - 1) / LEAP
+    return f" That is, {factor_sentence(factor)}." if alike.sum() >= 0.9 * len(now) else ""
 
 
 def _difference(pair: pd.Series) -> str:
@@ -203,7 +230,7 @@ def _unmatched_notes(unmatched: Unmatched) -> list[str]:
     notes = []
     for (kind, side), values in unmatched.items():
         if values and kind == "shard":
-            notes.append(f"Sharded in another way in each run, and not compared: {_few(values)}.")
+            notes.append(f"Sharded in other ways, and compared by norm alone: {_few(values)}.")
         elif values:
             which = _few(values) if kind == "parameter" else spans(values)
             notes.append(f"Only the {side} has {kind} {which}, which was not compared.")

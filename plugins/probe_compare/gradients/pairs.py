@@ -24,9 +24,10 @@ _ROUNDING = {"float64": 1e-7, "float32": 1e-3, "float16": 0.2, "bfloat16": 0.45}
 _SMALLEST_SHARE = 0.1
 
 
-def read_side(run: Run, rank: int, options: Options | None = None) -> pd.DataFrame:
+def read_side(run: Run, rank: int, shift: int, options: Options | None = None) -> pd.DataFrame:
     """One rank's rows. With `options`, they are the baseline's and take the candidate's names."""
     rows = run.table("records", _COLUMNS, rank).drop(columns="rank")
+    rows["step"] += shift
     if options is not None:
         rows["name"] = rows["name"].map({n: options.renamed(n) for n in rows["name"].unique()})
     rows["repeat"] = rows.groupby(["step", "name"]).cumcount()
@@ -36,6 +37,20 @@ def read_side(run: Run, rank: int, options: Options | None = None) -> pd.DataFra
     rounding = [rows[key].map(_ROUNDING).astype(float) for key in ("dtype", "precision")]
     rows["rounding"] = np.fmax(*rounding).fillna(_ROUNDING["float32"])
     return rows
+
+
+def whole(run: Run, rows: pd.DataFrame, shift: int, options: Options | None = None) -> pd.DataFrame:
+    """These rows of one rank, with the norms of the whole gradients in place of the shards'."""
+    known = run.table("parameters", ["name", "shape", "shards"]).drop_duplicates("name")
+    known = known.set_index(known["name"].map(options.renamed if options else str))
+    ranks = pd.concat(read_side(run, rank, shift, options) for rank in run.ranks)
+    by_key = ranks.assign(square=ranks["norm"] ** 2).groupby(KEY)
+    rows = rows.drop(columns="bad").join(by_key.agg({"square": "mean", "bad": "any"}), on=KEY)
+    return rows.assign(
+        norm=np.sqrt(rows["square"] * rows["name"].map(known["shards"])),
+        shape=rows["name"].map(known["shape"].map(lambda shape: str(shape.tolist()))),
+        hash=str(options is None), sketch=None, weight_hash=None,
+    ).drop(columns="square")  # fmt: skip
 
 
 def measure(baseline: pd.DataFrame, candidate: pd.DataFrame) -> pd.DataFrame:
@@ -66,14 +81,14 @@ def _sketches(stored: pd.Series, norms: pd.Series) -> np.ndarray:
 
 
 def add_agreement(
-    pairs: pd.DataFrame, baseline: Run, candidate: Run, rank: int, options: Options
+    pairs: pd.DataFrame, runs: tuple[Run, Run], rank: int, shifts: tuple[int, int], options: Options
 ) -> None:
     """Add the share of values whose direction agrees. One step's bits are in memory at a time."""
     flips: dict[tuple[int, int, str], int] = {}
-    candidates = _steps(candidate, rank)
+    candidates = _steps(runs[1], rank, shifts[1])
     step: float = -1
     theirs: dict[tuple[int, str], bytes] = {}
-    for wanted, ours in _steps(baseline, rank):
+    for wanted, ours in _steps(runs[0], rank, shifts[0]):
         while step < wanted:
             step, theirs = next(candidates, (np.inf, {}))
         for (repeat, name), signs in ours.items() if step == wanted else ():
@@ -89,10 +104,10 @@ def add_agreement(
     pairs["agreement"] = 1 - pairs["flips"] / pairs["values"]
 
 
-def _steps(run: Run, rank: int) -> Iterator[tuple[int, dict[tuple[int, str], bytes]]]:
+def _steps(run: Run, rank: int, shift: int) -> Iterator[tuple[int, dict[tuple[int, str], bytes]]]:
     rows = (row for batch in run.batches("directions", rank=rank) for row in batch.to_pylist())
     for step, group in itertools.groupby(rows, lambda row: row["step"]):
-        yield step, {(row["repeat"], row["name"]): row["signs"] for row in group}
+        yield step + shift, {(row["repeat"], row["name"]): row["signs"] for row in group}
 
 
 def _flips(ours: bytes, theirs: bytes) -> int:

@@ -1,10 +1,12 @@
 """One side of a comparison: its tensors as columns, a step at a time, grouped into calls."""
 
-from collections.abc import Callable, Iterator, Sequence
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from probe_runner.plugin import OpInfo, op_info, parse_record, parse_slot
 # Besides the columns that are listed below, `shape` holds tuples.
 Columns = dict[str, np.ndarray]
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 TEXTS = ("phase", "name", "op", "module", "kind", "file", "slot", "dtype", "hash", "saved")
 COUNTS = ("step", "seq", "line", "numel", "num_nan", "num_inf", "num_neg_inf", "num_zero")
@@ -139,6 +142,16 @@ def _operation(op: str, family: str) -> tuple[str, OpInfo, bool]:
         return f"{family}.{op}", info, True  # The prefix keeps a class `mul` apart from the op.
     name = _PAIRED_WITH.get(info.name, info.name)
     return f"foreach_{name}" if info.per_item else name, info, False
+
+
+def by_step(
+    streams: Sequence[Iterable[T] | None], step_of: Callable[[T], int]
+) -> Iterator[tuple[int, dict[int, T]]]:
+    """Each step, with its item from every stream that has one, under that stream's index."""
+    tagged = [zip(itertools.repeat(index), each or ()) for index, each in enumerate(streams)]
+    merged = heapq.merge(*tagged, key=lambda item: step_of(item[1]))
+    for step, items in itertools.groupby(merged, lambda item: step_of(item[1])):
+        yield step, dict(items)
 
 
 def mapped(function: Callable[[Any], Any], values: np.ndarray, dtype: Any = object) -> np.ndarray:

@@ -22,10 +22,12 @@ from probe_runner.plugin import Run, UsageError
 
 
 class StoredRun:
+    """`shift` is added to its step numbers."""
+
     statistics_only = False
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Run, shift: int = 0) -> None:
+        self.run, self.shift = run, shift
         self.path = run.path
         self.ranks = [rank for rank in run.ranks if _has_records(run, rank)]
         self.step_count = max((each.state.steps for each in run.processes), default=0)
@@ -50,6 +52,7 @@ class StoredRun:
                     f"The records of {self.path} are not as tensor_check writes them ({error}). "
                     "Record the run again."
                 ) from None
+            columns["step"] = columns["step"] + self.shift
             cuts = [0, *np.flatnonzero(np.diff(columns["step"])) + 1, batch.num_rows]
             for start, end in itertools.pairwise(cuts):
                 yield _sharing_sketches({key: each[start:end] for key, each in columns.items()})

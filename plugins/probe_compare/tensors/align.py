@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from probe_compare.inputs.records import RecordedCall, Step
+from probe_compare.inputs.records import RecordedCall, Step, scalars
 from probe_runner.plugin import parse_slot
 
 # difflib is quadratic, so a long sequence is aligned a window at a time.
@@ -64,7 +64,8 @@ class Alignment:
     """One step of both sides as a table, with a row for each pair of tensors.
 
     Row `i` holds tensor `index_a[i]` of the baseline and tensor `index_b[i]` of the candidate. The
-    index is -1 on a side that lacks the tensor.
+    index is -1 on a side that lacks the tensor. `homes` maps each module that has no partner to
+    the nearest one around it that has.
     """
 
     a: Step
@@ -72,6 +73,7 @@ class Alignment:
     matches: list[Match]
     index_a: np.ndarray
     index_b: np.ndarray
+    homes: dict[str | None, str] = field(default_factory=dict)
     _either: dict[str, np.ndarray] = field(default_factory=dict)
 
     @cached_property
@@ -99,6 +101,9 @@ class Alignment:
         paths = {match.call.module for match in self.matches} - {None, ""}
         parts = (str(path).split(".") for path in paths)
         return {".".join(each[:depth]) for each in parts for depth in range(len(each))}
+
+    def home(self, call: RecordedCall) -> str | None:
+        return self.homes.get(call.module, call.module)
 
     def has_children(self, match: Match) -> bool:
         return match.call.kind == "module" and match.call.module in self.parent_modules
@@ -218,6 +223,9 @@ class _Pairing:
     def _alike(
         self, a: list[RecordedCall], b: list[RecordedCall], tokens: Sequence[Token]
     ) -> Iterator[Pair]:
+        if len(tokens) < len(_LIKENESSES):
+            # Other code takes its views in any order, such as those of queries and of keys.
+            a, b = ([call for call in side if not call.only_moves] for side in (a, b))
         if not a or not b:
             return
         if not tokens:
@@ -305,6 +313,8 @@ def _rows(a: Step, b: Step, matches: list[Match]) -> tuple[np.ndarray, np.ndarra
         comparable = match.call.kind == "module" or match.same_op
         slots.extend(index_a, index_b, _inputs(match.a), _inputs(match.b), comparable)
         split = len(index_a)
+        if split == start + 2 and match.call.op in ("add", "mul") and _elsewhere(match):
+            slots.unswap(index_a, index_b)
         comparable = comparable or not match.call.is_backward
         slots.extend(index_a, index_b, _outputs(match.a), _outputs(match.b), comparable)
         match.inputs, match.outputs = range(start, split), range(split, len(index_a))
@@ -312,6 +322,12 @@ def _rows(a: Step, b: Step, matches: list[Match]) -> tuple[np.ndarray, np.ndarra
         if match.call.forward:
             match.forward = match_of.get(match.call.forward)
     return np.array(index_a, np.int64), np.array(index_b, np.int64)
+
+
+def _elsewhere(match: Match) -> bool:
+    """Whether this is a pair of forward calls on two different lines of source."""
+    a, b = match.a, match.b
+    return a is not None and b is not None and a.site != b.site and not a.is_backward
 
 
 def _inputs(call: RecordedCall | None) -> range:
@@ -328,6 +344,7 @@ class _Slots:
     def __init__(self, a: Step, b: Step) -> None:
         self._slots = a.columns["slot"].tolist(), b.columns["slot"].tolist()
         self._shapes = a.columns["shape"], b.columns["shape"]
+        self._norms = scalars(a.columns["norm"]), scalars(b.columns["norm"])
 
     def extend(
         self, index_a: "array[int]", index_b: "array[int]", a: range, b: range, comparable: bool
@@ -340,6 +357,15 @@ class _Slots:
         lone = [index for index in a if index not in partner.values()]
         index_a.extend([*(partner.get(index, -1) for index in b), *lone])
         index_b.extend([*b, *itertools.repeat(-1, len(lone))])
+
+    def unswap(self, index_a: "array[int]", index_b: "array[int]") -> None:
+        """One side may write `x + y` and the other `y + x`. Pair the last two by their norms."""
+        (a0, a1), (b0, b1) = (
+            [norms[index] for index in indices[-2:]]
+            for norms, indices in zip(self._norms, (index_a, index_b), strict=True)
+        )
+        if 10 * (abs(a0 - b1) + abs(a1 - b0)) < abs(a0 - b0) + abs(a1 - b1):
+            index_a[-2], index_a[-1] = index_a[-1], index_a[-2]
 
     def _partners(self, a: range, b: range) -> dict[int, int]:
         left = {self._slots[0][index]: index for index in a}

@@ -10,8 +10,8 @@ from probe_compare.options import Options
 from probe_compare.tensors.align import Match
 from probe_compare.tensors.measure import SHAPE, Measures
 from probe_compare.tensors.propagation import Flow, Inheritance, follow
-from probe_compare.tensors.suspects import Suspect, Suspects, Taint
-from probe_compare.tensors.tolerance import Allowance, Context, floors
+from probe_compare.tensors.suspects import CLEAN, Suspect, Suspects, Taint
+from probe_compare.tensors.tolerance import NOISE_MARGIN, Allowance, Context, floors
 from probe_compare.tensors.traits import is_offset
 
 # The most calls without a partner that one finding lists.
@@ -155,7 +155,8 @@ class _Walk:
         # At level mix a module returns what an op has made, and that op has been judged.
         sources = self.flow.sources(row) if match.call.kind == "module" else []
         if sources:
-            taint = self.suspects.behind(sources)
+            unjudged = all(math.isnan(self.error[source]) for source in sources)
+            taint = self.suspects.behind(sources) | (taint if unjudged else CLEAN)
         elif repeated and self.error[row]:
             taint |= self.suspects.behind(self.flow.sources(row))
         if self.inheritance.hidden[row]:
@@ -186,7 +187,8 @@ class _Walk:
             return False
         if self.inheritance.flipped and self.measures.basis[row] == SHAPE:
             return False
-        if not self.allowance.amplified(row, context):
+        is_noise = self.error[row] <= NOISE_MARGIN * self.measures.noise[row]
+        if not is_noise and not self.allowance.amplified(row, context):
             return True
         if self.inheritance.spreads[row] or not self.allowance.eps[row]:
             self.result.amplified.append(row)

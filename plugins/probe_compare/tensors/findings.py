@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from probe_compare.inputs.saved_tensors import SavedTensors
-from probe_compare.options import Options
+from probe_compare.outcome.judge import Fault, OutcomeJudge, StepVerdict
 from probe_compare.tensors.attribute import Attribution, attribute
-from probe_compare.tensors.measure import Measures
+from probe_compare.tensors.measure import SHAPE, Measures
 from probe_compare.tensors.messages import Explainer
 from probe_compare.tensors.suspects import Suspect
-from probe_compare.tensors.weights import ParameterFault, Weights, missing_gradients
+from probe_compare.tensors.traits import is_offset
 from probe_runner.plugin import Finding, merge_by_site
 
 # After the first cause, a later call counts as another cause only if its error is this many times
@@ -32,36 +32,53 @@ class PlacedFinding:
 
 
 class RankJudge:
-    """Judges the steps of one rank in turn, until the runs have parted."""
+    """Looks for the calls that explain the outcome, in one rank's steps, until the runs part."""
 
-    def __init__(self, rank: int, options: Options, saved: SavedTensors | None) -> None:
-        self._rank, self._options, self._saved = rank, options, saved
-        self._weights = Weights(options)
+    def __init__(self, rank: int, outcome: OutcomeJudge, saved: SavedTensors | None) -> None:
+        self._rank, self._outcome, self._saved = rank, outcome, saved
+        self._options = outcome.options
         self._carried_over = 0.0
         self._said: set[str] = set()
         self.parted = False
 
     def step(self, measures: Measures) -> list[PlacedFinding]:
+        step, fault = measures.alignment.b.number, self._outcome.fault
+        fault = fault if fault and fault.step <= step else None
         explain = Explainer(measures, self._rank, self._saved, self._options.exact)
-        at_start = self._weights.at_start(measures)
-        attribution = attribute(
-            measures, self._options, max(self._weights.drift, self._carried_over)
-        )
+        drift = max(_error_of_weights(measures), self._carried_over)
+        attribution = attribute(measures, self._options, drift)
         self._carried_over = attribution.forward_error
-        causes = [(each.row, explain.cause(each)) for each in _independent(attribution, measures)]
-        late = [self._weights.at_end(measures), missing_gradients(measures)]
-        causes = _with_parameter_faults(causes, at_start, [each for each in late if each], explain)
-        if self._options.exact and not causes:
+        suspects = _independent(attribution, measures)
+        causes = [(each.row, explain.cause(each)) for each in suspects]
+        verdict = self._outcome.verdict(step)
+        causes = [cause for cause in causes if self._counts(cause[1], verdict, fault)]
+        if self._options.exact and not causes and not (fault and fault.kind == "weights"):
             causes = [(row, explain.first_bit(row)) for row in _differing(measures)[:1].tolist()]
-        self.parted = any(finding.reaches("high") for _, finding in causes)
-        found = causes or self._remarks(attribution, measures, explain)
+        self.parted = bool(fault) or any(finding.reaches("high") for _, finding in causes)
+        found = causes or ([] if fault else self._remarks(attribution, measures, explain))
         return [PlacedFinding(finding, row / len(measures.error), row) for row, finding in found]
+
+    def _counts(self, cause: Finding, verdict: StepVerdict, fault: Fault | None) -> bool:
+        """Whether a call's error explains a difference in the outcome."""
+        if fault and fault.kind == "weights":
+            return cause.kind == "input_data"
+        if fault and fault.kind == "state" and cause.kind == "input_data":
+            return False  # To a single step, a tensor that an earlier step wrote looks like data.
+        if fault and fault.kind == "missing" and cause.phase != "forward":
+            return False
+        if fault and fault.kind == "update" and cause.phase == "optimizer":
+            return self._options.exact
+        if self._options.exact or cause.kind == "random" or cause.phase in verdict.unseen:
+            return True
+        # Without a backward, what a script computes from its model's outputs is a result too.
+        return verdict.differs or cause.module is None and not verdict.trains
 
     def _remarks(
         self, attribution: Attribution, measures: Measures, explain: Explainer
     ) -> list[OnRow]:
         """Differences that are no fault. One of each kind is enough."""
         remarks = [(row, explain.reshaped(row)) for row in _reshaped(measures)[:1].tolist()]
+        remarks += [(each.row, explain.harmless(each)) for each in attribution.causes[:1]]
         remarks += [(each.row, explain.cleared(each)) for each in attribution.cleared[:1]]
         remarks += [(row, explain.amplified(row)) for row in attribution.amplified[:1]]
         new = [remark for remark in remarks if remark[1].kind not in self._said]
@@ -108,25 +125,15 @@ def _independent(attribution: Attribution, measures: Measures) -> list[Suspect]:
     return kept
 
 
-def _with_parameter_faults(
-    causes: list[OnRow],
-    at_start: ParameterFault | None,
-    late: list[ParameterFault],
-    explain: Explainer,
-) -> list[OnRow]:
-    """Choose between the calls' causes and the faults in the parameters.
-
-    Weights that differ at the step's start explain every cause except different data. A wrong
-    update or a missing gradient counts only if no earlier cause can explain it.
-    """
-    if at_start:
-        finding = explain.parameters(at_start)
-        data = [cause for cause in causes if cause[1].kind == "input_data"][:1]
-        return [(at_start.rows[0], finding), *(data if finding.reaches("high") else causes)]
-    first = min(late, key=lambda fault: fault.rows[0], default=None)
-    if first is None or any(row < first.rows[0] or f.phase == "forward" for row, f in causes):
-        return causes
-    return [(first.rows[0], explain.parameters(first))]
+def _error_of_weights(measures: Measures) -> float:
+    """The largest error of a weight. Biases start at zero, which inflates their errors."""
+    alignment, slots = measures.alignment, measures.alignment.either("slot")
+    used = measures.parameter & (alignment.either("phase") == "forward") & ~alignment.is_output
+    used &= (measures.error > 0) & (measures.basis != SHAPE)
+    used[: alignment.model_start] = False
+    rows = np.flatnonzero(used).tolist()
+    weights = [row for row in rows if not is_offset(alignment.match_of(row).call, slots[row])]
+    return float(measures.error[weights].max(initial=0))
 
 
 def _differing(measures: Measures) -> np.ndarray:

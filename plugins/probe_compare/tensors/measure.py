@@ -40,6 +40,7 @@ class Measures:
 
     `size_gap` is the relative difference of the norms. `eps` is that of the coarser dtype.
     A `masked` row holds a mask constant, whose size hides the error of the other values.
+    `noise` is the error that rounding-sized noise made, or 0 if that was not measured.
     """
 
     alignment: Alignment
@@ -53,6 +54,7 @@ class Measures:
     masked: np.ndarray
     cosine: np.ndarray
     largest_error: np.ndarray
+    noise: np.ndarray
 
     @property
     def statistics_only(self) -> bool:
@@ -197,7 +199,7 @@ class _Measuring:
         size_gap = np.nan_to_num(abs(a - b) / self.norm)
         return Measures(
             self.alignment, self.error, self.basis, identical, size_gap, self.norm, self.numel,
-            self._eps(), masked, self.cosine, self.largest,
+            self._eps(), masked, self.cosine, self.largest, np.zeros(len(self.error)),
         )  # fmt: skip
 
     def _settle(self, where: np.ndarray, error: np.ndarray | float, basis: str) -> None:
@@ -274,17 +276,15 @@ class _Measuring:
     def _excuse_transposed_squares(self, statistics_error: np.ndarray) -> None:
         """Compare a square weight on statistics if one side seems to store it transposed.
 
-        The signs are that its values are in another order, and its call's result still agrees.
+        The sign is that its statistics agree, while its values are in another order.
         """
         reordered = (self.error > UNRELATED / 2) & (statistics_error < 0.1)
         weights = reordered & np.logical_or(*self.both("parameter")) & ~self.alignment.is_output
         matches = {self.alignment.match_of(row) for row in np.flatnonzero(weights).tolist()}
-        forwards = (each for each in matches if each.call.phase == "forward" and each.outputs)
-        agreeing = {each for each in forwards if self.error[each.outputs.start] < 0.1}
-        if not agreeing:
+        if not matches:
             return
-        excused = self.alignment.per_row(
-            lambda m: m in agreeing or m.forward in agreeing or m.call.phase == "optimizer", bool
+        excused = weights | self.alignment.per_row(
+            lambda match: match.forward in matches or match.call.phase == "optimizer", bool
         )
         self.error[reordered & excused] = statistics_error[reordered & excused]
         self.basis[reordered & excused] = STATS

@@ -4,17 +4,12 @@ import math
 from typing import Any
 
 from probe_compare.inputs.saved_tensors import SavedTensors
+from probe_compare.options import NAMES
 from probe_compare.tensors.align import Match
 from probe_compare.tensors.measure import MASK, NONFINITE, SHAPE, Measures
 from probe_compare.tensors.suspects import Suspect
 from probe_compare.tensors.traits import Traits
-from probe_compare.tensors.weights import ParameterFault
-from probe_runner.plugin import Finding, parse_slot, site_details
-
-SIDES = ("baseline", "candidate")
-
-# After this many steps that were not compared, weights may have drifted apart by rounding alone.
-FEW_STEPS = 20
+from probe_runner.plugin import Finding, site_details
 
 _SAME_INPUTS = "Give both runs the same seed (seed=0) and the same data order."
 
@@ -35,7 +30,8 @@ class Explainer:
         shown_by = self.alignment.match_of(suspect.row)
         kind = "first_difference" if self.exact else "introduced"
         finding = self._finding("high", kind, self._introduced(suspect), suspect.row, suspect.place)
-        if suspect.route == "own code" and shown_by is not suspect.place:
+        is_lone_module = suspect.place.call.kind == "module" and suspect.place.b is None
+        if is_lone_module or suspect.route == "own code" and shown_by is not suspect.place:
             # The call of the child is the nearest known line in the parent's code.
             self._locate(finding, shown_by)
         finding.details |= {"inherited_error": suspect.inherited, "tolerance": suspect.allowed}
@@ -50,6 +46,13 @@ class Explainer:
             "does: the two sides seem to reach the same values by different ways."
         )
         return self._finding("info", "reconverged", message, suspect.row)
+
+    def harmless(self, suspect: Suspect) -> Finding:
+        message = (
+            f"{self._tensor(suspect.row)} {self._differs(suspect.row)}, but no output, loss, "
+            "gradient or update does beyond rounding."
+        )
+        return self._finding("info", "harmless", message, suspect.row)
 
     def amplified(self, row: int) -> Finding:
         message = (
@@ -68,67 +71,7 @@ class Explainer:
             f"{self._tensor(row)} has shape {a} in the baseline and {b} in the candidate. "
             "The values agree, but what follows may broadcast or index them otherwise."
         )
-        return self._finding("medium", "shape", message, row)
-
-    def parameters(self, fault: ParameterFault) -> Finding:
-        explain = {"weights": self._weights, "update": self._update, "gradient": self._gradient}
-        finding = explain[fault.kind](fault)
-        finding.details["parameters"] = [self._parameter(row) for row in fault.rows[:20]]
-        return finding
-
-    def _weights(self, fault: ParameterFault) -> Finding:
-        row = fault.rows[0]
-        which = (
-            f"{len(fault.rows)} of {fault.total} parameters. The first, "
-            f"{self._parameter(row)}, {self._differs(row)}."
-        )
-        if fault.step == 0:
-            finding = self._finding(
-                "high", "initial_weights", f"The initial weights differ in {which}", row
-            )
-            finding.details["remedy"] = (
-                "Load one checkpoint in both runs, or set one seed (seed=0)."
-            )
-            return finding
-        severity = "high" if fault.step <= FEW_STEPS or self.exact else "medium"
-        message = f"The weights already differ when step {fault.step} begins, in {which}"
-        finding = self._finding(severity, "initial_weights", message, row)
-        finding.details["remedy"] = "Record both runs from step 0, to see where that began."
-        return finding
-
-    def _update(self, fault: ParameterFault) -> Finding:
-        ratio, row = fault.size_ratio, fault.rows[0]
-        resized = ratio is not None and abs(ratio - 1) > 0.02
-        how = f"are {ratio:.3g} times the baseline's" if resized else f"differ by {fault.error:.2g}"
-        if resized and ratio is not None and not 1e-30 < ratio < 1e30:
-            how = (
-                "are zero, unlike the baseline's"
-                if ratio < 1
-                else "are not zero, as the baseline's are"
-            )
-        message = (
-            f"The update of step {fault.step} differs for {len(fault.rows)} of {fault.total} "
-            f"parameters, although their gradients agree: the candidate's changes {how}."
-        )
-        kind = "first_difference" if self.exact else "optimizer"
-        finding = self._finding("high", kind, message, row)
-        finding.step, finding.phase = fault.step, "optimizer"
-        finding.details["cause"] = (
-            "The optimizer, its settings (learning rate, schedule, weight decay), or what is done "
-            "to the gradients before it (clipping, accumulation, averaging over ranks)."
-        )
-        return finding
-
-    def _gradient(self, fault: ParameterFault) -> Finding:
-        row = fault.rows[0]
-        has = SIDES[bool(self.alignment.index_b[row] >= 0)]
-        message = (
-            f"{len(fault.rows)} parameter(s) get a gradient in one run only. The first, "
-            f"{self._parameter(row)}, gets one only in the {has}."
-        )
-        finding = self._finding("high", "missing_gradient", message, row)
-        finding.details["cause"] = "It is frozen, or a detach() or no_grad() lies after it."
-        return finding
+        return self._finding("info", "shape", message, row)
 
     def _data(self, suspect: Suspect) -> Finding:
         row = suspect.row
@@ -172,7 +115,7 @@ class Explainer:
 
     def _introduced(self, suspect: Suspect) -> str:
         row, call = suspect.row, suspect.place.call
-        where = _module(call.module)
+        where = _module(self._module_of(suspect.place))
         effect = f"{self._tensor(row)} {self._differs(row)}"
         before = (
             f"agree to {suspect.inherited:.1g}" if suspect.inherited > 1e-20 else "are identical"
@@ -192,9 +135,9 @@ class Explainer:
 
     def _likely_cause(self, suspect: Suspect) -> str:
         if suspect.chain:
-            ran = {side: [m.call.op for m in suspect.chain if _side(m) == side] for side in SIDES}
+            ran = {side: [m.call.op for m in suspect.chain if _side(m) == side] for side in NAMES}
             lone = [
-                f"Only the {side} runs {', '.join(ran[side][-12:])}." for side in SIDES if ran[side]
+                f"Only the {side} runs {', '.join(ran[side][-12:])}." for side in NAMES if ran[side]
             ]
             return (
                 " ".join(lone) or "Only one run passes a gradient back here: look for a detach()."
@@ -220,7 +163,7 @@ class Explainer:
                 )
             )
             if self.saved is None:
-                return f"holds NaN or Inf only in the {SIDES[bool(b)]}"
+                return f"holds NaN or Inf only in the {NAMES[bool(b)]}"
             return f"holds other NaN or Inf values ({a} in the baseline, {b} in the candidate)"
         if basis == MASK:
             return "masks another number of values"
@@ -231,13 +174,6 @@ class Explainer:
             f"{self.alignment.either_at(row, 'slot')} of {self.alignment.match_of(row).call.name}"
         )
 
-    def _parameter(self, row: int) -> str:
-        call = self.alignment.match_of(row).call
-        role, name = parse_slot(self.alignment.either_at(row, "slot"))
-        if role.startswith("parameter"):
-            return f"{call.module}.{name}".lstrip(".")
-        return self._tensor(row) + (f" in {call.module}" if call.module else "")
-
     def _finding(
         self, severity: str, kind: str, message: str, row: int, place: Match | None = None
     ) -> Finding:
@@ -245,12 +181,17 @@ class Explainer:
         call, step = place.call, self.alignment.b if place.b else self.alignment.a
         finding = Finding(
             severity, kind, message, self.rank, step.number, call.phase, call.name,
-            step.columns["op"][call.inputs.start], call.module, details=self._details(row),
+            step.columns["op"][call.inputs.start], self._module_of(place),
+            details=self._details(row),
         )  # fmt: skip
         if place.a and place.a.name != call.name:
             finding.details["baseline_name"] = place.a.name
         self._locate(finding, place)
         return finding
+
+    def _module_of(self, match: Match) -> str | None:
+        """A path that the candidate has."""
+        return match.call.module if match.b else self.alignment.home(match.call)
 
     def _locate(self, finding: Finding, match: Match) -> None:
         file, line = match.call.site
@@ -272,7 +213,7 @@ class Explainer:
         details |= {"slot": self.alignment.either_at(row, "slot"), "basis": measures.basis[row]}
         details["operands"] = [
             {"slot": side, "summary": self._summary(row, index), "bad": False}
-            for index, side in enumerate(SIDES)
+            for index, side in enumerate(NAMES)
             if self.alignment.at(row, "dtype")[index]
         ]
         references = self.alignment.at(row, "saved")
@@ -292,7 +233,7 @@ class Explainer:
 
 
 def _side(match: Match) -> str:
-    return "both" if match.paired else SIDES[match.b is not None]
+    return "both" if match.paired else NAMES[match.b is not None]
 
 
 def _module(path: str | None) -> str:

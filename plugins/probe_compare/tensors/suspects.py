@@ -128,5 +128,6 @@ class Suspects:
             return row in match.outputs
         if self.in_setup(suspect.row):
             return not self.in_setup(row)
-        moved_on = (here.module, here.phase) != (there.module, there.phase)
+        home = self._alignment.home
+        moved_on = (home(here), here.phase) != (home(there), there.phase)
         return moved_on or self.is_result(match, row)

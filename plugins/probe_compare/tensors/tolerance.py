@@ -18,6 +18,8 @@ from probe_compare.tensors.traits import FEW, Traits
 
 # Past this error, near-ties go the other way too often to count: argmax, top-k, routing.
 TIES_FLIP = 1e-4
+# An error of up to this many times what rounding-sized noise made is rounding too.
+NOISE_MARGIN = 3
 
 
 class Rounding(NamedTuple):

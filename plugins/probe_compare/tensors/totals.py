@@ -38,7 +38,6 @@ class Totals:
     modules: tuple[set[str | None], set[str | None]] = field(default_factory=lambda: (set(), set()))
     phases: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
     by_step: dict[int, float] = field(default_factory=dict)
-    largest_by_step: dict[int, float] = field(default_factory=dict)
     profiles: dict[tuple[int, int], Profile] = field(default_factory=dict)
 
     def add(self, rank: int, measures: Measures, grades: Grades, causes: list[int]) -> None:
@@ -64,7 +63,6 @@ class Totals:
         results[: alignment.model_start] = False
         errors, step = measures.error[results] if results.any() else [0.0], alignment.b.number
         self.by_step[step] = max(self.by_step.get(step, 0), float(np.median(errors)))
-        self.largest_by_step[step] = max(self.largest_by_step.get(step, 0), float(np.max(errors)))
 
     def _add_lone(self, measures: Measures) -> None:
         for match in measures.alignment.matches:

@@ -75,7 +75,6 @@ def test_rename_pairs_two_implementations(record, compare):
     analysis = compare(baseline, candidate, rename={"blocks": "layers", "typo": "other"})
     assert analysis.alarms[0].module == "layers.1.mlp.1"
     assert any("typo matched no module" in note for note in analysis.notes)
-    assert compare(baseline, record("transformer", "renamed")).alarms[0].kind == "unpaired"
 
 
 def test_ranks_are_paired_and_the_earliest_cause_leads(record, compare):
@@ -102,7 +101,6 @@ def test_a_last_op_without_a_partner_is_compared(compare):
     [
         ({"level": "L0"}, {"level": "L1"}, "one level"),
         ({"steps": 0}, {"steps": 2}, "same steps"),
-        ({}, {"model": "lstm", "include": "lstm"}, "no module path"),
     ],
 )
 def test_runs_with_nothing_in_common_are_refused(record, compare, baseline, candidate, reason):

@@ -100,8 +100,9 @@ def test_wrong_attention_by_hand_is_found_against_the_fused_one(record, compare,
 
 def test_a_time_first_port_differs_only_in_shape(record, compare):
     batch_first, time_first = (record("layout", words, "L1") for words in ("", "time_first"))
-    (finding,) = compare(batch_first, time_first).alarms
-    assert (finding.severity, finding.kind) == ("medium", "shape")
+    findings = compare(batch_first, time_first).findings
+    assert ("info", "shape") in [(each.severity, each.kind) for each in findings]
+    assert not any(each.reaches("medium") for each in findings)
 
 
 def test_another_learning_rate_is_found_in_a_run_of_one_step(record, compare):

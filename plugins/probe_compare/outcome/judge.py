@@ -1,0 +1,287 @@
+"""Goes through the steps, and finds the first whose outcome differs by more than rounding."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from probe_compare.inputs.outcomes import Outcome, module_outputs, read_outcomes
+from probe_compare.inputs.records import by_step
+from probe_compare.inputs.sides import Sides
+from probe_compare.inputs.values import Value, holds_copies, pooled, row_errors, statistics_error
+from probe_compare.options import Options
+from probe_compare.outcome import gaps as measuring
+from probe_compare.outcome.gaps import Gap, Side
+from probe_compare.outcome.limits import LEAP, Limits, overall, typical
+from probe_compare.outcome.pairing import REORDERED, Group, Pairing
+from probe_compare.tensors.tolerance import Rounding
+
+# After this many steps that were not compared, weights may have drifted apart by rounding alone.
+FEW_STEPS = 20
+# The most steps of inference whose rows are looked for in each other.
+MAX_POOLED_STEPS = 256
+
+RESULTS = ("output", "loss", "gradient")
+EVERY_PHASE = ("forward", "backward", "optimizer")
+
+
+@dataclass
+class Fault:
+    """Tensors of one step that differ beyond doubt, the worst first, out of `total` of their role.
+
+    `kind` is `weights`, `missing`, `data`, `results`, `update` or `state`. For a state, `history`
+    has its error in each step, also after this one. `place` is the loss, or for `data` the input.
+    `earlier` is the typical error before this step.
+    """
+
+    kind: str
+    step: int
+    gaps: list[Gap]
+    total: int
+    factor: float | None = None
+    history: dict[int, float] = field(default_factory=dict)
+    place: Value | None = None
+    earlier: float = 0.0
+
+    @property
+    def is_scaled_gradient(self) -> bool:
+        return self.kind == "results" and self.factor is not None
+
+
+@dataclass
+class StepVerdict:
+    """`figures` has the error and the noise of each role.
+
+    `differs` says that the outcome is further off than rounding usually puts it. `unseen` names
+    the phases whose effects the outcome does not show, so that a call is judged by itself.
+    """
+
+    alike: bool
+    figures: dict[str, tuple[float, float]]
+    differs: bool = False
+    forward_differs: bool = False
+    same_data: bool = True
+    unseen: tuple[str, ...] = ()
+    trains: bool = False
+    noise_share: float = 1.0
+
+
+class OutcomeJudge:
+    def __init__(self, sides: Sides, options: Options) -> None:
+        self.sides, self.options = sides, options
+        self.pairing = Pairing(options.renamed)
+        self.limits = Limits(options, sides.eps, sides.measured)
+        self.steps: dict[int, StepVerdict] = {}
+        self.fault: Fault | None = None
+        self.late_start: Fault | None = None
+        self.unused_output: tuple[int, Gap] | None = None
+        self.skipped: tuple[int, int] | None = None
+        self.pooled_steps: set[int] = set()
+        self.lone_steps: tuple[list[int], list[int]] = [], []
+        self.by_statistics: set[str] = set()
+        self._states = measuring.States()
+        self._histories: dict[str, dict[int, float]] = defaultdict(dict)
+        self._inference: tuple[list[Side], list[Side]] = [], []
+
+    def verdict(self, step: int) -> StepVerdict:
+        """A script with no outcome at all, such as one without models, is judged by its calls."""
+        if step in self.steps:
+            return self.steps[step]
+        if self.sides.stored and self.steps:  # It is what follows the last update.
+            return StepVerdict(self.sides.same_world, {}, trains=True)
+        return StepVerdict(True, {}, unseen=EVERY_PHASE)
+
+    def rows(self) -> Iterator[tuple[int, Gap, float]]:
+        """Do the work, and yield each tensor's step, gap and limit."""
+        for step, a, b in self._steps():
+            for index, side in enumerate((a, b)):
+                if (
+                    side
+                    and not side.plain["loss"]
+                    and len(self._inference[index]) < MAX_POOLED_STEPS
+                ):
+                    self._inference[index].append(side)
+            if a and b:
+                yield from self._step(step, a, b)
+            else:
+                self.lone_steps[a is None].append(step)
+        if any(not each.alike and not each.trains for each in self.steps.values()):
+            yield from self._pooled_inference()
+
+    def _steps(self) -> Iterator[tuple[int, Side | None, Side | None]]:
+        sides = self.sides
+        streams = [
+            read_outcomes(side, sides.ranks_of(index % 2), sides.stored) if side else None
+            for index, side in enumerate((*sides.plain, *sides.noisy))
+        ]
+        for step, found in by_step(streams, lambda each: each.step):
+            a, b = (Side(found[i], found.get(i + 2)) if i in found else None for i in (0, 1))
+            if a or b:
+                yield step, a, b
+
+    def _step(self, step: int, a: Side, b: Side) -> Iterator[tuple[int, Gap, float]]:
+        at_start = self._pair(step, a, b)
+        alike = self.sides.same_world and measuring.batches_alike(a.plain, b.plain)
+        trains = bool(a.plain["loss"] and b.plain["loss"])
+        gaps = measuring.of_step(a, b, self.pairing, alike) if alike or trains else []
+        gaps += self._states.gaps(a, b, self.pairing) if alike else ()
+        verdict = self.steps[step] = StepVerdict(alike, _figures(gaps), trains=trains)
+        verdict.same_data = alike or self._same_data(a.plain, b.plain)
+        verdict.unseen = _unseen(b.plain, gaps) if self.sides.stored else EVERY_PHASE
+        if a.plain.skipped != b.plain.skipped and self.skipped is None and self.fault is None:
+            self.skipped = step, int(b.plain.skipped)
+        judged = self.fault is None and self.skipped is None
+        missing = self._missing(step, a, b) if judged else None
+        yield from self._judge(step, gaps, verdict, (at_start or missing) if judged else None)
+        if self.fault and self.fault.step == step:
+            places = measuring.inputs(b.plain) if self.fault.kind == "data" else b.plain.all("loss")
+            self.fault.place = next(iter(places), None)
+
+    def _judge(
+        self, step: int, gaps: list[Gap], verdict: StepVerdict, known: Fault | None
+    ) -> Iterator[tuple[int, Gap, float]]:
+        self.limits.begin_step(gaps, verdict.alike)
+        verdict.noise_share = self.limits.noise_share
+        beyond: dict[str, list[tuple[float, Gap]]] = defaultdict(list)
+        for gap in gaps:
+            low, high = self.limits.of(gap)
+            verdict.differs |= gap.decides and gap.error > low and gap.role in RESULTS
+            verdict.forward_differs |= gap.role == "output" and gap.error > low
+            if gap.error > high:
+                beyond[gap.role if gap.decides else f"unused {gap.role}"].append(
+                    (gap.error / (high or 1), gap)
+                )
+            if gap.role == "state":
+                self._histories[gap.value.name][step] = gap.error
+            if gap.role == "gradient" and not gap.in_order and self.sides.stored:
+                self.by_statistics.add(gap.value.name)
+            yield step, gap, high
+        worst = {
+            role: [gap for _, gap in sorted(each, key=lambda pair: -pair[0])]
+            for role, each in beyond.items()
+        }
+        if self.skipped is not None:
+            verdict.differs, verdict.unseen = False, ()
+        elif self.fault is None:
+            self.fault = known or self._fault(step, gaps, defaultdict(list, worst), verdict)
+            verdict.differs |= self.fault is not None
+            if not self.fault and not self.unused_output and "unused output" in worst:
+                gap = worst["unused output"][0]
+                self.unused_output = (step, gap) if gap.value.eps and verdict.alike else None
+        self.limits.end_step()
+
+    def _fault(
+        self, step: int, gaps: list[Gap], beyond: dict[str, list[Gap]], verdict: StepVerdict
+    ) -> Fault | None:
+        gradients, updates = (
+            [g for g in gaps if g.role == role] for role in ("gradient", "update")
+        )
+        if self.sides.stored:  # Records hold each call's share of a gradient, and not their sum.
+            factor = None if verdict.forward_differs else self.limits.common_factor(gradients)
+            if results := beyond["output"] + beyond["gradient"] + beyond["loss"] or (
+                gradients if factor else []
+            ):
+                kind = "results" if verdict.same_data else "data"
+                return Fault(
+                    kind, step, results, len(gradients), factor, earlier=self.limits.earlier
+                )
+        factor = self.limits.common_factor(updates)
+        if odd := self.limits.odd_updates(updates, gradients):
+            return Fault("update", step, odd, len(updates), factor)
+        if states := beyond["state"]:
+            history = self._histories[states[0].value.name]
+            return Fault("state", step, states, len(self._histories), history=history)
+        return None
+
+    def _pair(self, step: int, a: Side, b: Side) -> Fault | None:
+        """Pair the new parameters, and judge the values that they start from."""
+        groups = self.pairing.extend(a.plain, b.plain)
+        if not self.steps and (self.pairing.renames or self.sides.paths_differ):
+            self.pairing.pair_modules(
+                *(
+                    module_outputs(side, self.sides.ranks_of(index)[:1], {step})
+                    for index, side in enumerate(self.sides.plain)
+                )
+            )
+        gaps = [gap for each in groups if (gap := measuring.of_parameter("weight", each, a, b))]
+        odd = [gap for gap in gaps if gap.error > self._initial_limit(gap, step)]
+        unrelated = [gap for gap in odd if gap.error > REORDERED and len(gap.value.axes) > 1]
+        if step and not self.options.exact:
+            if not self.steps and any(gap.error > gap.eps for gap in gaps):
+                # Noise that is added only now cannot show what rounding has done before.
+                self.limits.measured, self.limits.earlier = False, LEAP * typical(gaps)
+            odd = odd if not self.steps and 2 * len(odd) > len(gaps) else unrelated
+        self.limits.identical &= not any(gap.error for gap in gaps)
+        fault = Fault("weights", step, odd, len(gaps)) if odd else None
+        if fault and step > FEW_STEPS and not self.options.exact:
+            self.late_start = self.late_start or fault
+            return None
+        return fault
+
+    def _initial_limit(self, gap: Gap, step: int) -> float:
+        if self.options.exact:
+            return 0.0
+        eps = self.sides.eps if step else gap.eps
+        return Rounding.of(eps, self.options.tolerance).floor
+
+    def _missing(self, step: int, a: Side, b: Side) -> Fault | None:
+        """Parameters that get a gradient on one side only: frozen, or cut off by a detach."""
+        if not (a.plain["gradient"] and b.plain["gradient"]) or self.sides.statistics_only:
+            return None
+        gaps = [gap for group in self.pairing.groups if (gap := _one_sided(group, a, b))]
+        return Fault("missing", step, gaps, len(self.pairing.groups)) if gaps else None
+
+    def _same_data(self, a: Outcome, b: Outcome) -> bool:
+        x, y = measuring.inputs(a), measuring.inputs(b)
+        if not x or not y:
+            return True
+        whole = pooled(x), pooled(y)
+        return holds_copies(*whole) and statistics_error(*whole) <= self.limits.rounding
+
+    def _pooled_inference(self) -> Iterator[tuple[int, Gap, float]]:
+        """A cache or a batch may spread the same rows over other steps, so all steps are one."""
+        a, b = self._inference
+        x, y = ([v for side in sides for v in measuring.inputs(side.plain)] for sides in (a, b))
+        if not x or not y:
+            return
+        whole, errors = (pooled(x), pooled(y)), row_errors(x, y)
+        same = holds_copies(*whole) and statistics_error(*whole) <= self.limits.rounding
+        shared = errors is not None and 2 * (errors <= self.limits.rounding).sum() >= len(errors)
+        if not (same or shared) or not (gaps := list(measuring.by_rows(a, b))):
+            return
+        self.pooled_steps = {side.plain.step for side in (*a, *b)}
+        step = min(step for step, each in self.steps.items() if not each.alike and not each.trains)
+        verdict = self.steps[step]
+        verdict.figures, verdict.same_data = _figures(gaps), True
+        yield from self._judge(step, gaps, verdict, None)
+        verdict.same_data = same
+
+
+def _figures(gaps: list[Gap]) -> dict[str, tuple[float, float]]:
+    by_role = {role: [gap for gap in gaps if gap.role == role] for role in measuring.ROLES}
+    return {role: (overall(each), overall(each, "noise")) for role, each in by_role.items() if each}
+
+
+def _unseen(outcome: Outcome, gaps: list[Gap]) -> tuple[str, ...]:
+    roles = {gap.role for gap in gaps}
+    if not roles & {"output", "gradient"}:
+        return EVERY_PHASE
+    # The gradient of a model's input is a result too, as when a kernel is tested by itself.
+    wants_input_gradient = any(each.requires_grad for each in measuring.inputs(outcome))
+    return ("backward", "optimizer") if wants_input_gradient or "gradient" not in roles else ()
+
+
+def _one_sided(group: Group, a: Side, b: Side) -> Gap | None:
+    x, y = (
+        [value for name in names for value in side.plain["gradient"].get(name, ())]
+        for side, names in ((a, group.a), (b, group.b))
+    )
+    weights: list[Value] = b.pieces("weight", group.b)
+    others = a.pieces("weight", group.a)
+    if bool(x) == bool(y) or not weights or not others:
+        return None
+    if (weights[0].site[0] is None) != (others[0].site[0] is None) and weights[0].module:
+        return (
+            None  # One side did not call the module, as when an expert's only token went elsewhere.
+        )
+    norm = pooled(x or y).norm
+    return Gap("gradient", weights[0], 1.0, norm, float("inf") if y else 0.0) if norm else None
