@@ -23,6 +23,7 @@ import probe_runner
 
 DECODER = Path(__file__).parent.parent / "tests" / "cases" / "divergence" / "decoder.py"
 COMMAND = [sys.executable, "-m", "probe_runner"]
+TABLES = ("records", "outcomes")
 LAYOUTS = {"many steps": False, "one step": True}
 
 
@@ -36,16 +37,23 @@ def record(folder: Path, *flags: str) -> Path:
 def enlarge(source: Path, target: Path, repeats: int, one_step: bool) -> int:
     """Copy a run with its records repeated, and return their number."""
     shutil.copytree(source, target)
-    table = pa.Table.from_batches(probe_runner.load_run(source).batches("records"))
+    counts = [repeat_table(source, target, name, repeats, one_step) for name in TABLES]
+    return counts[0]
+
+
+def repeat_table(source: Path, target: Path, name: str, repeats: int, one_step: bool) -> int:
+    table = pa.Table.from_batches(probe_runner.load_run(source).batches(name))
     table = table.drop_columns("rank").combine_chunks()
-    steps, calls = (pc.max(table[column]).as_py() + 1 for column in ("step", "seq"))
-    file = target / "rank0" / "records.arrow"
+    steps = pc.max(table["step"]).as_py() + 1
+    file = target / "rank0" / f"{name}.arrow"
     with pa.ipc.new_stream(str(file), table.schema) as writer:
         for repeat in range(repeats):
             step = pc.multiply(pc.add(table["step"], repeat * steps), int(not one_step))
             copy = table.set_column(table.schema.get_field_index("step"), "step", step)
-            seq = pc.add(table["seq"], repeat * calls)
-            writer.write_table(copy.set_column(table.schema.get_field_index("seq"), "seq", seq))
+            if name == "records":
+                seq = pc.add(table["seq"], repeat * (pc.max(table["seq"]).as_py() + 1))
+                copy = copy.set_column(table.schema.get_field_index("seq"), "seq", seq)
+            writer.write_table(copy)
     seal(file, 1 if one_step else repeats * steps)
     return repeats * table.num_rows
 
@@ -56,7 +64,7 @@ def seal(file: Path, steps: int) -> None:
         while block := stream.read(1 << 20):
             digest.update(block)
     state = json.loads(file.with_name("state.json").read_text())
-    state["tables"]["records"] = {"bytes": file.stat().st_size, "xxh3": digest.hexdigest()}
+    state["tables"][file.stem] = {"bytes": file.stat().st_size, "xxh3": digest.hexdigest()}
     file.with_name("state.json").write_text(json.dumps(state | {"steps": steps}))
 
 

@@ -32,6 +32,9 @@ def analyze(run: Run, options: Options) -> Analysis:
         analysis = _compare_tensors(sides, run, options)
         analysis.notes += coverage.of_noise(noisy)
         facts = sides.plain[0].facts(), sides.plain[1].facts()
+    if isinstance(baseline, Run) and isinstance(candidate, Run):
+        how = sections.how_commands_differ(baseline, candidate)
+        analysis.summary = f"{analysis.summary} {how}".strip()
     analysis.sections.insert(0, sections.differences_table(*facts))
     analysis.notes += coverage.of_runs(baseline, candidate, recorded_here=options.baseline is None)
     return analysis

@@ -1,12 +1,15 @@
 """The tables and charts of compare's report."""
 
 import os
+import shlex
 from collections.abc import Iterator, Mapping
+from difflib import SequenceMatcher
 from typing import Any
 
+from probe_compare.options import NAMES
 from probe_compare.tensors import table
 from probe_compare.tensors.totals import MAX_LONE, Profile, Totals
-from probe_runner.plugin import Finding, LineChart, Section, Table
+from probe_runner.plugin import Finding, LineChart, Run, Section, Settings, Table
 
 # These differ between any two runs, and change no number.
 _INCIDENTAL = (
@@ -17,6 +20,7 @@ _INCIDENTAL = (
     "variables.SLURM_JOB_ID",
     "task.max_steps",
 )
+_TELLING_KEYS = ("nproc", "compile", "seed", "deterministic", "first_step")
 
 
 def sections(totals: Totals, first: Finding | None) -> Iterator[Section]:
@@ -42,6 +46,28 @@ def sections(totals: Totals, first: Finding | None) -> Iterator[Section]:
     if totals.dtypes:
         rows = [[*dtypes, count] for dtypes, count in totals.dtypes.most_common()]
         yield Table("Changes of dtype", ["baseline", "candidate", "tensors"], rows)
+
+
+def how_commands_differ(baseline: Run, candidate: Run) -> str:
+    """A sentence with the words and the keys that only one side was run with."""
+    a, b = _words(baseline), _words(candidate)
+    changes = [each for each in SequenceMatcher(None, a, b).get_opcodes() if each[0] != "equal"]
+    own = (
+        [word for _, start, stop, _, _ in changes for word in a[start:stop]],
+        [word for _, _, _, start, stop in changes for word in b[start:stop]],
+    )
+    sides = zip(NAMES, own, strict=True)
+    return " ".join(
+        f"Only the {name} ran with: {shlex.join(only)}." for name, only in sides if only
+    )
+
+
+def _words(run: Run) -> list[str]:
+    """Its command, without the launcher that `nproc` puts first, and its keys that change a run."""
+    command = run.command[run.command.index("--") + 1 :] if run.settings.nproc > 1 else run.command
+    values = {key: getattr(run.settings, key) for key in _TELLING_KEYS}
+    changed = {key: value for key, value in values.items() if value != getattr(Settings(), key)}
+    return [*command, *(f"{key}={value}" for key, value in changed.items())]
 
 
 def differences_table(baseline: Mapping[str, Any], candidate: Mapping[str, Any]) -> Table:
@@ -74,6 +100,7 @@ def _along_the_model(profile: Profile) -> LineChart:
         "relative error",
         log_y=True,
         mark=profile.mark,
+        x_names={at: name for at, name in profile.names.items() if name},
         caption=f"Rank {profile.rank}, step {profile.step}: the outputs' largest error.{peaks}",
     )
 

@@ -107,8 +107,13 @@ class Outcomes:
                 self._readings += filter(None, [self._of_parameter("updated", name, tensor, site)])
 
     def _named(self, update: Update) -> dict[str, torch.Tensor]:
-        """A tensor in no observed model, such as a compiled one's, is named by a number."""
+        """A tensor that is in no model is named by a number."""
         known = {id(tensor): name for name, tensor in self._session.parameters().items()}
+        if unknown := [
+            t for t in update.parameters() if id(t) not in known and id(t) not in self._names
+        ]:
+            # A compiled model has no calls to be known by.
+            known = {id(tensor): name for name, tensor in self._session.parameters(unknown).items()}
         named = {}
         for tensor in update.parameters():
             name = known.get(id(tensor)) or self._names.get(id(tensor))

@@ -1,7 +1,7 @@
 """Lays out chart sections, and says what each picture leaves out."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,11 +84,22 @@ class _Plot:
         start, width = self._left + left * self.width, (right - left) * self.width
         self.canvas.image(colors, start, self._top, width, self.height)
 
-    def x_axis(self, scale: Scale, label: str) -> None:
-        for place, text in zip(*scale.ticks(10), strict=True):
+    def x_axis(self, scale: Scale, label: str, names: Mapping[float, str] | None = None) -> None:
+        ticks = self._named_ticks(scale, names) if names else zip(*scale.ticks(10), strict=True)
+        for place, text in ticks:
             self.line([place, place], [0, 1], GRID, 1)
             self.write(place, self.row_below(0.7), text, "center")
         self.write(0.5, self.row_below(1.7), _axis_label(label, scale), "center")
+
+    def _named_ticks(self, scale: Scale, names: Mapping[float, str]) -> Iterator[tuple[float, str]]:
+        """As many of the names as fit side by side."""
+        free = -ROW / self.width
+        for x in sorted(names):
+            place, text = scale.place(floats([x]))[0], printable(names[x], LABEL_LENGTH // 2)
+            half = (text_width(text) + ROW) / self.width / 2
+            if place - half >= free - ROW / self.width and place + half <= 1 + ROW / self.width:
+                yield place, text
+                free = place + half + ROW / self.width
 
     def y_axis(self, scale: Scale, label: str) -> None:
         for place, text in zip(*scale.ticks(), strict=True):
@@ -114,7 +125,7 @@ def _lines(chart: LineChart, remarks: list[str]) -> _Plot:
     legend_rows = -(-len(labels) // columns)
     left = max(_widest(y_scale.ticks()[1]) + 14, 50)
     plot = _Plot(260, left, 24, 2.2 * ROW, (2.6 + legend_rows) * ROW)
-    plot.x_axis(x_scale, chart.x_label)
+    plot.x_axis(x_scale, chart.x_label, chart.x_names)
     plot.y_axis(y_scale, chart.y_label)
     for index, (label, x, y) in enumerate(series):
         color, dash = COLORS[index % len(COLORS)], DASHES[index // len(COLORS)]

@@ -18,7 +18,10 @@ class Table:
 
 @dataclass
 class LineChart:
-    """`series` maps a label to its x and y values. `mark` is an x to point at, with its label."""
+    """`series` maps a label to its x and y values. `mark` is an x to point at, with its label.
+
+    With `x_names`, the axis shows some of these names, and no numbers.
+    """
 
     title: str
     series: Mapping[str, tuple[Sequence[float], Sequence[float]]]
@@ -27,6 +30,7 @@ class LineChart:
     log_y: bool = False
     mark: tuple[float, str] | None = None
     caption: str = ""
+    x_names: Mapping[float, str] = field(default_factory=dict)
 
 
 @dataclass

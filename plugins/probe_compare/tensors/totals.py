@@ -25,6 +25,7 @@ class Profile:
     mark: tuple[float, str] | None
     rows: list[list[Any]]
     peaks: dict[str, str]
+    names: dict[float, str]
 
 
 @dataclass
@@ -111,7 +112,11 @@ def _profile(rank: int, measures: Measures, grades: Grades, causes: list[int]) -
         call = alignment.match_of(causes[0]).call
         position = float(np.searchsorted(rows[starts], causes[0]))
         mark = position, f"first divergence: {call.module or call.name}"
-    return Profile(rank, alignment.b.number, series, mark, _rows(measures, grades, causes), peaks)
+    named = range(0, len(starts), len(starts) // MAX_POINTS + 1)
+    calls = {float(at): alignment.match_of(rows[starts[at]]).call for at in named}
+    names = {at: call.name if by_op else call.module or "" for at, call in calls.items()}
+    around = _rows(measures, grades, causes)
+    return Profile(rank, alignment.b.number, series, mark, around, peaks, names)
 
 
 def _thinned(x: np.ndarray, y: np.ndarray) -> tuple[list[float], list[float]]:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from support import ROOT, run_script, write_script
+
 
 def table(analysis, title):
     return next(each.rows for each in analysis.sections if each.title == title)
@@ -51,3 +53,14 @@ def test_two_other_models_are_not_comparable(record, compare):
     analysis = compare(record("cnn"), record("lstm"))
     assert "not comparable: only 0% of the weights have a partner" in analysis.failure
     assert analysis.findings == []
+
+
+def test_the_example_passes_and_fails_once_the_port_is_broken(tmp_path):
+    source = (ROOT / "examples" / "test_port.py").read_text()
+
+    def run(text):
+        run_script(write_script(text))["test_the_port_matches_its_reference"](tmp_path)
+
+    run(source)
+    with pytest.raises(AssertionError, match="The runs differ in step 0"):
+        run(source.replace("gate, up = self.fused", "up, gate = self.fused"))

@@ -48,6 +48,7 @@ def test_the_chart_marks_the_first_divergence(record, compare):
     x, errors = chart.series["forward"]
     at = x.index(chart.mark[0])
     assert "blocks.1.conv" in chart.mark[1] and "The forward peaks in" in chart.caption
+    assert chart.x_names[chart.mark[0]] == "blocks.1.conv"
     assert max(errors[:at]) < 1e-8 and errors[at] > 0.1
 
 
@@ -153,4 +154,6 @@ def test_the_command_line_takes_odd_paths_and_shows_what_differs(record):
     run = latest("compare")
     assert run.findings[0].module == "layers.1.mlp.1"
     assert "Environment and config" in done.stdout and "seed" in done.stdout
-    assert "Error along the model" in (run.path / "report.html").read_text(encoding="utf-8")
+    top, _, rest = (run.path / "report.html").read_text(encoding="utf-8").partition("</header>")
+    assert "Only the candidate ran with: seed=0." in top
+    assert ">layers.0." in rest.partition("Error along the model")[2].partition("</svg>")[0]
