@@ -12,7 +12,9 @@ def analyze(run: Run, options: Options) -> Analysis:
     totals, skips = read_totals(run), _skips(run)
     notes = _skip_notes(skips) + _option_notes(run, options)
     # What a narrow dtype has lost comes first, since it may be why a later call is unstable.
-    narrow = merge_by_site(sorted(run.reported, key=lambda finding: finding.moment))
+    in_order = sorted(run.reported, key=lambda finding: finding.moment)
+    in_order.sort(key=lambda finding: not finding.reaches("high"))
+    narrow = merge_by_site(in_order, lambda each: (each.kind, each.file, each.line))
     if totals is None and narrow:
         return Analysis(narrow, sections.skipped(skips), notes)
     if totals is None:

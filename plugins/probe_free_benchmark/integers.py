@@ -93,12 +93,21 @@ class LargeIntegers:
                 self._begin_at_maker(call, result)
             elif result.dtype in _FLOATS:
                 self._begin_at_operands(call, result.dtype)
+                self._begin_at_sum(call, result)
 
     def _begin_at_maker(self, call: Call, result: Tensor) -> None:
         if _magnitude(result) >= _limit(result.dtype):
             exact = call.func(*call.args, **call.kwargs | {"dtype": torch.float64})
             if twins := _rounding(call, exact, result.dtype):
                 twins.rounded = result.detach().to(twins.exact.dtype, copy=True)
+                self._keep(result, twins)
+
+    def _begin_at_sum(self, call: Call, result: Tensor) -> None:
+        """Small positions are exact until an offset is added, or until they are counted up."""
+        adds = call.info.name in ("add", "cumsum") and result.element_size() == 2
+        if adds and result not in self._twins and _magnitude(result) >= _limit(result.dtype):
+            exact = _rerun(call, {}, torch.float32, lambda twins: twins.exact)[0]
+            if twins := _rounding(call, exact, result.dtype):
                 self._keep(result, twins)
 
     def _begin_at_operands(self, call: Call, dtype: torch.dtype) -> None:

@@ -21,7 +21,8 @@ _GOLDEN_RATIO = 0.6180339887498949
 _MAX_KEPT = 4096
 
 _NARROW = (torch.float16, torch.bfloat16)
-_ADDS = ("add", "sub", "rsub", "lerp", "addcmul", "addcdiv")
+_FUSED_UPDATES = ("fused_adam", "fused_adamw", "fused_adagrad", "fused_sgd")
+_ADDS = ("add", "sub", "rsub", "lerp", "addcmul", "addcdiv", *_FUSED_UPDATES)
 _SCALES = ("mul", "div")
 _SCATTERS = ("scatter_add", "scatter_reduce", "index_add", "index_reduce", "index_put", "put")
 # These add up many terms in one call, which some kernels do in the result's own dtype.
@@ -140,9 +141,10 @@ class SmallSteps:
             twins = {id(each): self._twin(each, result.shape) for each in operands}
             if _copies(call):
                 return _Pending(twins[id(operands[0])].exact, list(twins.values()))
-            args, kwargs = map_leaves(
-                arguments, lambda x: twins[id(x)].exact.clone() if torch.is_tensor(x) else x
-            )
+            given = {key: twin.exact.clone() for key, twin in twins.items()}
+            if call.info.name in _FUSED_UPDATES:  # It takes its step and its rate as scalars.
+                given |= {id(x): x.to("cpu", copy=True) for x in operands if x.dim() < result.dim()}
+            args, kwargs = map_leaves(arguments, lambda x: given.get(id(x), x))
             exact = call.func(*args, **kwargs)
             return _Pending(tensors_in(args if exact is None else exact)[0], list(twins.values()))
         except (RuntimeError, IndexError):  # The shapes do not fit, as in the user's own call.

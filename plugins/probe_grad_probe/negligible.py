@@ -14,8 +14,10 @@ GONE = 1e-6
 MIN_STEPS_GONE = 3
 # A sample at the edge of a clamp may still bring a gradient now and then.
 MIN_SHARE_GONE = 0.8
-# A loss is as good as zero at this share of its first value, and constant if it varies this little.
-SMALL_LOSS, STEADY_LOSS = 0.05, 1e-3
+# Shares of the loss's first value: it is as good as zero, or it has come down a long way.
+ZERO_LOSS, SMALL_LOSS = 1e-5, 0.01
+# A loss that varies by less than this share is constant.
+STEADY_LOSS = 1e-3
 
 # Rounding leaves a gradient of at most this many epsilons of the largest one.
 NOISE_EPSILONS = 4
@@ -46,8 +48,8 @@ def _collapse(history: History, rows: pd.DataFrame) -> Finding | None:
     if len(steps) < MIN_STEPS_GONE:
         return None
     before, after = history.losses[history.losses.index < steps[0]], history.losses.reindex(steps)
-    severity = _collapse_severity(before, after.dropna())
     exactly = not norms[steps].any()
+    severity = _collapse_severity(before, after.dropna(), norms.iloc[0], exactly)
     if severity != "high" and not exactly:
         return None  # The model has converged.
     rows = rows[rows["step"] == steps[0]].sort_values("order", ascending=False)
@@ -77,16 +79,20 @@ _SATURATED = {
 }
 
 
-def _collapse_severity(before: pd.Series, after: pd.Series) -> str:
-    """At a true minimum the loss is the same for every batch, and was never much lower."""
+def _collapse_severity(before: pd.Series, after: pd.Series, norm: float, exactly: bool) -> str:
+    """`before` and `after` are the losses around the collapse, `norm` the first gradient's."""
     if before.empty or after.empty:
         return "medium"
-    level = after.median()
-    if abs(level) <= SMALL_LOSS * abs(before.iloc[0]):
+    level, start = after.median(), abs(before.iloc[0])
+    # A policy gradient's loss may be zero by construction, and then says nothing.
+    if abs(level) <= (ZERO_LOSS if exactly else SMALL_LOSS) * start or start <= ZERO_LOSS * norm:
         return "info"
+    # At a true minimum the loss is the same for every batch, and was never lower.
     steady = after.max() - after.min() <= STEADY_LOSS * abs(level)
     lowest = level <= before.min() + SMALL_LOSS * abs(before.min())
-    return "medium" if steady and lowest else "high"
+    # So it is for a classifier whose logits have all died, but that loss has not come down.
+    came_down = level <= SMALL_LOSS * start or not exactly
+    return "medium" if steady and lowest and came_down else "high"
 
 
 def only_noise(history: History, explained: Collection[str]) -> list[Finding]:

@@ -62,6 +62,8 @@ class FaultFinder:
 
     def consider(self, record: CallRecord) -> None:
         inputs, outputs = _worst(record.inputs), _worst(record.outputs)
+        if record.call.info.role == "view" and not outputs:
+            return  # It does not read the rest of its input, which may be a buffer's unused part.
         for category in {**inputs, **outputs}:
             received = inputs[category][0].grade if category in inputs else 0
             made = category in outputs and outputs[category][0].grade > received
@@ -134,7 +136,8 @@ class FaultFinder:
         message = self._message(record.call, fault, operand, made)
         return Finding.at(
             record.call, fault.severity, fault.kind, message,
-            seq=record.seq, slot=operand.slot, made_here=made, operands=_operands(record),
+            seq=record.seq, slot=operand.slot, made_here=made and not record.call.collective,
+            operands=_operands(record),
             share=_affected(fault, operand) / operand.summary.numel,
             **self._explanation(record, fault, operand, made),
         )  # fmt: skip

@@ -44,8 +44,9 @@ class Formulas:
         first = self._held[0]
         # A constant is removed as safely by the rest of its line, as in `where(ok, x, constant)`.
         same_line = first.call.info.role == "factory" and call.site is first.call.site
-        goes_on = formula is not None and (formula == first.formula or same_line)
-        return [] if goes_on else self.release()
+        return (
+            [] if same_line or formula is not None and formula == first.formula else self.release()
+        )
 
     def release(self) -> list[CallRecord]:
         records, self._held = self._held, []
@@ -62,7 +63,7 @@ class Formulas:
             for operand in _non_finite(record.outputs[1:]):
                 self._excuse(operand)
         makes = _non_finite(record.outputs) and not _given(record)
-        if self._held or makes and record.formula is not None:
+        if self._held or makes and (record.formula is not None or call.info.role == "factory"):
             self._held.append(record)
             return []
         return [record]

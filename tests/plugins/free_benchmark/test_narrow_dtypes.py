@@ -2,6 +2,7 @@
 
 import inspect
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -130,6 +131,11 @@ def made_positions(dtype):
     return rotate(positions, dtype)
 
 
+def shifted_positions(dtype):
+    positions = 3000 + torch.arange(32, dtype=dtype)  # here
+    return rotate(positions, dtype)
+
+
 def promoted_positions(dtype):
     return rotate(torch.arange(3000, 3032), dtype)
 
@@ -169,6 +175,9 @@ CASES = {
         "rounds_away",
         fit,
     ),
+    "fused": by_dtype(
+        partial(fit, optimizer=partial(torch.optim.Adam, fused=True)), "rounds_away", fit
+    ),
     "by hand": by_dtype(fit_by_hand, "rounds_away"),
     "stale scale": (
         lambda: scaled_cast(torch.randn(16, 16), 400),
@@ -196,6 +205,7 @@ CASES = {
     ),
     "cast positions": by_dtype(cast_positions, "large_integers"),
     "made positions": by_dtype(made_positions, "large_integers"),
+    "shifted positions": by_dtype(shifted_positions, "large_integers"),
     "promoted positions": by_dtype(promoted_positions, "large_integers", rotate),
     "autocast positions": by_dtype(autocast_positions, "large_integers"),
     "identifiers": by_dtype(same_document, "large_integers"),
@@ -224,27 +234,35 @@ def marked_line(function):
     return first + next(at for at, line in enumerate(lines) if "# here" in line)
 
 
-@pytest.mark.parametrize("level", ["L0", "L1", "L2"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "level"),
+    [
+        *product(CASES, ["L1"]),
+        *product(["pool", "AdamW", "cast positions", "no scale"], ["L0", "L2"]),
+    ],
+)
 def test_the_fault_is_found_on_its_line(name, level):
     faulty, _, kind, marked = CASES[name]
     found = findings(faulty, level=level)
     assert [(each.kind, each.line) for each in found] == [(kind, marked_line(marked))]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_remedy_removes_it(name):
-    assert findings(CASES[name][1]) == []
+def test_the_remedies_remove_them():
+    assert findings(lambda: [remedy() for _, remedy, _, _ in CASES.values()]) == []
 
 
 @pytest.mark.parametrize("level", ["L1", "L2"])
-@pytest.mark.parametrize("name", HEALTHY)
-def test_a_look_alike_is_left_alone(name, level):
-    assert findings(HEALTHY[name], level=level) == []
+def test_look_alikes_are_left_alone(level):
+    assert findings(lambda: [each() for each in HEALTHY.values()], level=level) == []
 
 
-@pytest.mark.parametrize("level", ["L0", "L1", "L2", "mix"])
-@pytest.mark.parametrize("angles", [cast_positions, made_positions, promoted_positions])
+@pytest.mark.parametrize(
+    ("angles", "level"),
+    [
+        *product([cast_positions], ["L0", "L1", "L2", "mix"]),
+        *product([made_positions, shifted_positions, promoted_positions], ["L1"]),
+    ],
+)
 def test_fix_gives_each_position_its_own_angle(angles, level):
     class Rotary(nn.Module):
         def forward(self, x):

@@ -346,3 +346,17 @@ def test_the_tiny_gradients_of_a_new_encoders_attention_are_no_noise():
     model = BartForConditionalGeneration(BartConfig(vocab_size=64, d_model=16, **sizes))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
     assert verdicts(watch(lambda: train(model, 2, models.language_loss, optimizer))) == []
+
+
+def test_logits_that_die_in_a_relu_leave_a_steady_loss_that_is_no_minimum():
+    model = mlp(2).append(nn.ReLU())
+
+    def kill(model, step):
+        model[2].bias.data.fill_(-50 if step else 3)
+        model[2].bias.data[0] *= 2
+
+    def loss(model, step):
+        return F.cross_entropy(model(torch.randn(32, 16)), torch.arange(32) % 4)
+
+    found = verdicts(watch(lambda: train(model, 8, loss, before_step=kill)))
+    assert found == [("high", "zero_gradient", "2", 2)]

@@ -53,3 +53,9 @@ def test_abort_goes_past_them_too(level):
     assert high(INSIDE["amin"], level, "abort") == high(INSIDE["logdet"], level, "abort") == []
     with pytest.raises(ProbeAbort):
         high(lambda x: (x * 0).sqrt(), level, "abort")
+
+
+def test_a_view_of_a_buffers_good_part_is_no_finding():
+    buffer = torch.tensor([1.0, torch.nan])
+    assert high(lambda x: x * buffer.narrow(0, 0, 1), "L1") == []
+    assert high(lambda x: x * buffer.narrow(0, 1, 1), "L1")
