@@ -4,7 +4,7 @@ DEVICE ?= cpu
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint test-architectures test-gpu test-slurm test-deepspeed benchmark
+.PHONY: demo test lint test-architectures test-gpu test-slurm test-op-samples test-deepspeed benchmark
 
 # The demo has a planted fault, so exit code 1 (findings) is its success.
 demo: $(VENV)/.demo
@@ -26,6 +26,10 @@ test-architectures: $(VENV)/.dev
 
 test-slurm: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m slurm
+
+test-op-samples: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet expecttest
+	$(BIN)/python -m pytest -q -m op_samples
 
 test-deepspeed: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt deepspeed

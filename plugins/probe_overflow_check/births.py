@@ -60,8 +60,8 @@ class Births:
         born: list[Trail] = []
         is_for_backward = call.info.side_results and _only_in_side_results(call, outputs)
         for output in outputs:
-            if is_for_backward and output.bad != Bad.NAN:
-                # Attention on a GPU pads its log-sums with Inf, and CTC's table starts as -Inf.
+            if is_for_backward and (output.bad != Bad.NAN or call.info.is_loss):
+                # Attention on a GPU pads its log-sums with Inf, and CTC fills its table in part.
                 yield output, [Trail(Birth(Kind.DELIBERATE, call, output.bad, for_backward=True))]
             elif role == "allocate":
                 birth = Birth(Kind.UNINITIALISED, call, output.bad, garbage=_garbage(output.values))

@@ -10,11 +10,12 @@ import torch
 from probe_overflow_check.lineage import Lineage
 from probe_overflow_check.operands import Bad, Operand, blamed_op, scalars_of
 from probe_overflow_check.upstream import counted_mask
-from probe_runner.observing import Call, Session
+from probe_runner.observing import Call, Session, tensors_in
 from probe_runner.plugin import dtype_info, parse_slot
 
 # The position of the argument that each op divides by.
 _DENOMINATOR = {"div": 1, "remainder": 1, "fmod": 1, "addcdiv": 2, "reciprocal": 0}
+_RUNNING_VARIANCE = 4  # Its position among the arguments of batch norm's kernels.
 # Each op's domain, and a call that keeps its input a margin inside it.
 _DOMAINS = {
     "acos": ("[-1, 1]", "x.clamp(-1 + {0}, 1 - {0})"),
@@ -256,6 +257,17 @@ def _mask_arithmetic(bad_call: _BadCall) -> Diagnosis | None:
     return None
 
 
+def _negative_variance(bad_call: _BadCall) -> Diagnosis | None:
+    if "batch_norm" not in bad_call.kernel or bad_call.call.phase != "forward":
+        return None
+    # `argument` would not give it: the schema says that it is overwritten, which it is in training.
+    variances = tensors_in(bad_call.call.args[_RUNNING_VARIANCE : _RUNNING_VARIANCE + 1])
+    if not any((each < 0).any() for each in variances):
+        return None
+    cause = "The running variance is negative, so it has no square root."
+    return Diagnosis(cause, operand=_RUNNING_VARIANCE)
+
+
 def _alignment(bad_call: _BadCall) -> Diagnosis | None:
     if "ctc_loss" not in bad_call.kernel:
         return None
@@ -301,6 +313,7 @@ _RULES: tuple[Callable[[_BadCall], Diagnosis | None], ...] = (
     _division,
     _masked_row,
     _mask_arithmetic,
+    _negative_variance,
     _alignment,
     _empty,
 )

@@ -24,12 +24,12 @@ class Jumps:
     def __init__(self, session: Session, threshold: float) -> None:
         self._session = session
         self._readings = session.readings
-        self._threshold = threshold
+        self.threshold = threshold
         self._findings: dict[OpSite, Finding] = {}
         self._unreported: set[OpSite] = set()
 
     def check(self, call: Call, output_norm: float, hinted_norm: float) -> None:
-        needed = output_norm / self._threshold  # An input of this norm rules a jump out.
+        needed = output_norm / self.threshold  # An input of this norm rules a jump out.
         if hinted_norm >= needed:
             return
         if needed <= 1 and _grows_small_values(call) or _is_intermediate(call):
@@ -52,11 +52,11 @@ class Jumps:
         output_norm = max(map(self._readings.wide_norm, outputs), default=0.0)
         for values in sorted(inputs, key=torch.numel):
             norms.append(self._readings.wide_norm(values))
-            if not output_norm > self._threshold * norms[-1]:
+            if not output_norm > self.threshold * norms[-1]:
                 return
         largest = max(norms)
         ratio = output_norm / largest if largest else output_norm
-        if ratio > self._threshold and not self._applies_mask_constant(call, outputs[0]):
+        if ratio > self.threshold and not self._applies_mask_constant(call, outputs[0]):
             self._found(call, largest, output_norm, ratio)
 
     def _applies_mask_constant(self, call: Call, output: torch.Tensor) -> bool:

@@ -46,10 +46,12 @@ class Result:
         info = self.call.info
         if info.in_place or info.role in ("allocate", "import") or type(tensor) is not torch.Tensor:
             return False
-        if self.numel != tensor.numel() or self.dtype is not tensor.dtype or tensor.is_nested:
+        if self.numel != tensor.numel() or self.dtype is not tensor.dtype:
             return False
-        # An expanded view can have as many elements as its base, and another norm.
-        return tensor.layout is torch.strided and 0 not in tensor.stride()
+        try:  # An expanded view can have as many elements as its base, and another norm.
+            return 0 not in tensor.stride()
+        except RuntimeError:  # A nested tensor has no strides.
+            return False
 
     @property
     def is_discrete(self) -> bool:
@@ -66,8 +68,14 @@ class Lineage:
         self._recent: deque[Result] = deque()
         self._first: dict[tuple[str | None, int | None, str], tuple[int, float]] = {}
         self._set_up_room = _RECENT
+        self.last_allocation = -1  # The step in which memory was last allocated and not filled.
 
     def of(self, tensor: torch.Tensor) -> Result | None:
+        if type(tensor) is torch.Tensor:
+            try:  # This is quicker than `readable`, and reads no value.
+                return self._results.get(tensor)
+            except RuntimeError:  # It has no storage of its own, as a sparse tensor has none.
+                pass
         values = readable(tensor)
         return None if values is None else self._results.get(values)
 
@@ -94,6 +102,8 @@ class Lineage:
 
     def add(self, call: Call, values: torch.Tensor, norm: float, parents: list[Result]) -> Result:
         result = self._results[values] = Result(call, values, norm, parents)
+        if call.info.role == "allocate":
+            self.last_allocation = call.step
         key = call.site.file, call.site.line, call.op
         first = self._first.get(key)
         if first is None or first[0] == call.step and first[1] < norm:

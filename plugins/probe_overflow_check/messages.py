@@ -87,14 +87,19 @@ def _is_exact_infinity(birth: Birth) -> bool:
 def harmful(birth: Birth, what: str, share: float, level: str, count: int) -> Finding:
     absorber = birth.absorbed_by
     hidden = f"{blamed_op(absorber)} hid it" if absorber else "it vanished"
-    message = (
-        f"{_what_happened(birth)} and {hidden}, but {100 * share:.3g}% of the values in {what} are "
-        "wrong, as a run in a wider dtype shows."
-    )
+    wrong = f"{100 * share:.3g}% of the values in {what} are" if share < 1 else f"{what} is"
+    message = f"{_what_happened(birth)} and {hidden}, but {wrong} wrong, as a wider dtype shows."
     finding = _with_evidence("high", "absorbed", message, birth, level)
     finding.details.update(count=count, wrong_share=share)
     if absorber is not None:
         finding.details["absorbed_by"] = _hop(absorber, level)
+    return finding
+
+
+def constant_in_output(birth: Birth, level: str) -> Finding:
+    message = f"{_what_happened(birth)}, and it is in the model's output, perhaps as a blank."
+    finding = _with_evidence("medium", "absorbed", message, birth, level)
+    finding.details["count"] = 0
     return finding
 
 

@@ -100,6 +100,13 @@ class Origins:
             self._harmless[op_site] = messages.harmful(birth, what, share, self._level, count)
             self._session.report(self._harmless[op_site], op_site)
 
+    def constant_in_output(self, birth: Birth) -> None:
+        op_site = birth.op_site
+        if birth.call.selected and op_site not in self.found:
+            if op_site not in self._harmless:
+                self._harmless[op_site] = messages.constant_in_output(birth, self._level)
+            self._count(self._harmless, op_site)
+
     def reached(self, trails: list[Trail], sink: str) -> None:
         """Report the first of these ranked trails, and any other from an accident or data."""
         for index, trail in enumerate(trails):

@@ -55,6 +55,8 @@ class KernelScreen:
         self._jumps = jumps
         self._lineage = lineage
         self._wider = wider
+        # A gradient below this norm is no jump and no upstream cause, so it needs no lineage.
+        self._ordinary_gradient = min(100, jumps.threshold)
         self._wrap_in_place: str | None = None
         # The running kernel's arguments. If they are still here when the run ends, it failed.
         self.running_with: Sequence[Any] = ()
@@ -63,20 +65,44 @@ class KernelScreen:
         self.running_with = call.args
         if call.collective:
             call.memo = self._sent(call)
-        elif call.written:
-            self._read_together(call.written)
-            call.memo = {slot: self._before(call, slot, tensor) for slot, tensor in call.written}
-            dtype = call.written[0][1].dtype
+        elif written := call.written:
+            self._read_together(written)
+            call.memo = {slot: self._before(call, slot, tensor) for slot, tensor in written}
+            dtype = written[0][1].dtype
             self._wrap_in_place = (
                 wrap_around(self._session, call, dtype) if dtype in NARROW else None
             )
-        if self._wider.stretches:
+        if self._wider.stretches or self._wider.overflowed_in_place:
             self._wider.before_kernel(call)
 
     def after_kernel(self, call: Call) -> None:
-        role = call.info.role
         if self._wider.stretches:
             self._wider.after_kernel(call)
+        if not self._passes_quickly(call):
+            self._screen(call)
+        self.running_with = ()
+
+    def _passes_quickly(self, call: Call) -> bool:
+        """`_screen_outputs` in fewer steps, for the many kernels that compute one finite tensor."""
+        result, written = call.result, call.written
+        if call.info.role != "compute" or call.collective or self._origins.awaits_absorption:
+            return False
+        if not isinstance(result, torch.Tensor) or not result.dtype.is_floating_point:
+            return False
+        if written and (len(written) > 1 or written[0][1] is not result or self._labels):
+            return False
+        if readable(result) is not result or not (norm := self._norm(result)) < math.inf:
+            return False
+        if norm < self._ordinary_gradient and call.phase == "backward" and not written:
+            return True
+        parents, hinted_norm = self._lineage.parents_and_norm(call.args)
+        if norm > hinted_norm * self._jumps.threshold and call.selected and computes(call):
+            self._jumps.check(call, norm, hinted_norm)
+        self._lineage.add(call, result, norm, parents)
+        return True
+
+    def _screen(self, call: Call) -> None:
+        role = call.info.role
         if role in _ROLES_WITHOUT_NEW_VALUES:
             pass
         elif call.collective:
@@ -85,7 +111,7 @@ class KernelScreen:
             self._sinks.number_read(call)
         else:
             self._screen_outputs(call)
-        call.memo, self.running_with = None, ()
+        call.memo = None
 
     def _before(self, call: Call, slot: str, tensor: torch.Tensor) -> Before:
         """Read an argument that is about to be overwritten, to tell later if it was bad already."""

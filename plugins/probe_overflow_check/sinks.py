@@ -95,6 +95,9 @@ class Sinks:
             if not is_model:
                 spoiling = [each for each in spoiling if each.birth.kind is Kind.ACCIDENT]
                 spoiling = self._without_metrics(spoiling, tensor, not self._origins.inference_only)
+            elif self._origins.inference_only and not torch.is_grad_enabled():
+                for trail in self._trails(tensor, _is_nan_constant):
+                    self._origins.constant_in_output(trail.birth)
             trails += spoiling
         # Wait for the step's end if a later part of the model, or a loss, may still mask the value.
         if torch.is_grad_enabled() or call.module:
@@ -213,6 +216,11 @@ def _is_gradient(trail: Trail) -> bool:
 
 def _always(trail: Trail, bad: Bad) -> bool:
     return True
+
+
+def _is_nan_constant(trail: Trail, bad: Bad) -> bool:
+    birth = trail.birth
+    return birth.kind is Kind.DELIBERATE and bad == birth.bad == Bad.NAN and not trail.computed
 
 
 def _spoils_a_weight(trail: Trail, bad: Bad) -> bool:

@@ -54,7 +54,7 @@ class UnseenWrites:
 
     def after_module(self, call: Call) -> None:
         """A kernel that was called directly may have filled the module's result."""
-        for slot, tensor in call.outputs:
+        for slot, tensor in call.outputs if self._lineage.last_allocation == call.step else ():
             result = self._lineage.of(tensor)
             if result is not None and result.call.info.role == "allocate":
                 self._trails_before(call, [(slot, tensor)])

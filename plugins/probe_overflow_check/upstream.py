@@ -65,7 +65,10 @@ class Upstream:
         hops = [*_wraps(start), *(_underflows(start) if holds_zero else ())]
         named = self._named_tensors()
         for result in value_ancestors(start, _keeps_elements_apart):
-            if result.at_set_up and (result in named or result.call.step < call.step):
+            # In the first step, what was computed just now counts as set-up too.
+            is_given = result.call.info.role in ("import", "factory")
+            is_older = result.call.step < call.step or is_given and result.call.site != call.site
+            if result.at_set_up and (result in named or is_older):
                 return _distinct([*hops, *_how_it_was_set_up(result, named)])
         return _distinct(hops)
 
@@ -175,10 +178,9 @@ def _how_it_was_set_up(
 ) -> Iterator[Hop]:
     what = named[table][0] if table in named else "a tensor"
     writer = _writer(table)
-    yield Hop(
-        writer.call,
-        f"The operand comes from {what}, which {blamed_op(writer.call)} wrote here at set-up.",
-    )
+    is_import = writer.call.info.role == "import"
+    how = "entered torch" if is_import else f"{blamed_op(writer.call)} wrote"
+    yield Hop(writer.call, f"The operand comes from {what}, which {how} here at set-up.")
     for result in itertools.islice(value_ancestors([writer], lambda each: True), 1, None):
         if result.call.info.role != "allocate":
             yield Hop(result.call, f"That was made from the result of {blamed_op(result.call)}.")

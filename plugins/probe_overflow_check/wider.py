@@ -18,6 +18,7 @@ from probe_runner.observing import (
     Call,
     Rerun,
     Session,
+    Site,
     Skip,
     StorageMap,
     begin_rerun,
@@ -67,19 +68,28 @@ class WiderRun:
         self._budget = budget_mb * 2**20
         self._shadows: StorageMap[_Shadow] = StorageMap()
         self.stretches: list[_Stretch] = []
+        # An overflow in place has lost its inputs, so they are copied the next time its op runs.
+        self.overflowed_in_place: set[tuple[Site, str]] = set()
+        self._copied: tuple[Call, Rerun | None] | None = None
         self._running: tuple[Call, _Stretch, Rerun] | None = None
 
     def begin(self, birth: Birth, output: Operand) -> None:
         """Start a stretch at a kernel that has just run, unless its result is bad in any dtype."""
         call, wider = birth.call, dtype_info(output.values.dtype).wider
-        lost_inputs = call.written or call.info.random or call.phase == "backward"
-        if wider is None or lost_inputs or output.values.is_complex() or self._running:
+        if not wider or call.info.random or call.phase == "backward" or output.values.is_complex():
             return
         if self._origins.has_harmed(birth) or self._stretch_of(call):
             return
+        if not call.written:
+            rerun = self._kept(call)
+        else:
+            rerun = self._copied[1] if self._copied and self._copied[0] is call else None
+            if birth.diagnosis and birth.diagnosis.is_overflow:
+                self.overflowed_in_place.add((call.site, call.op))
+        if rerun is None:
+            return
         stretch = _Stretch(birth, getattr(torch, wider))
-        self._prepare(call, stretch)
-        self.after_kernel(call)
+        self._follow(call, stretch, rerun)
         shadow = self._shadow(output.values)
         if shadow and (shadow.of(output.values).isfinite() & ~output.values.isfinite()).any():
             self.stretches.append(stretch)
@@ -87,10 +97,15 @@ class WiderRun:
             self._shadows.pop(output.values)
 
     def before_kernel(self, call: Call) -> None:
-        self._running = None
+        self._running = self._copied = None
         reads = call.info.role in ("compute", "copy", "move") or call.op == "copy_"
         if reads and call.phase != "backward" and (stretch := self._stretch_of(call)):
-            self._prepare(call, stretch)
+            if rerun := self._kept(call):
+                self._running = call, stretch, rerun
+            else:
+                self._cut_short(stretch)
+        elif call.written and (call.site, call.op) in self.overflowed_in_place:
+            self._copied = call, self._kept(call)
 
     def _stretch_of(self, call: Call) -> _Stretch | None:
         """The earliest stretch that has changed an input of the call."""
@@ -98,25 +113,27 @@ class WiderRun:
         stretches = [shadow.stretch for shadow in shadows if shadow]
         return min(stretches, key=lambda each: each.birth.order, default=None)
 
-    def _prepare(self, call: Call, stretch: _Stretch) -> None:
-        needed = sum(tensor.numel() for _, tensor in call.inputs) * stretch.dtype.itemsize
+    def _kept(self, call: Call) -> Rerun | None:
+        """The call, ready to be run again, if it can be and the budget allows."""
+        needed = 2 * sum(tensor.numel() * tensor.element_size() for _, tensor in call.inputs)
         held = sum(shadow.memory.nbytes for shadow in self._shadows.values())
         if call.custom or needed + held > self._budget:
-            self._cut_short(stretch)
-            return
+            return None
         try:
             with unobserved():
-                self._running = call, stretch, begin_rerun(call)
+                return begin_rerun(call)
         except Skip:
-            self._cut_short(stretch)
+            return None
 
     def after_kernel(self, call: Call) -> None:
         running, self._running = self._running, None
-        if running is None or running[0] is not call:
-            for _, tensor in call.written if call.info.role == "fill" else ():
+        if running is not None and running[0] is call:
+            self._follow(*running)
+        elif call.info.role == "fill":
+            for _, tensor in call.written:
                 self._overwritten(tensor)
-            return
-        _, stretch, rerun = running
+
+    def _follow(self, call: Call, stretch: _Stretch, rerun: Rerun) -> None:
         try:
             with unobserved():
                 results = self._rerun(call, stretch, rerun)
@@ -148,7 +165,9 @@ class WiderRun:
         if not real.is_floating_point():
             is_choice = call.info.name in _CHOOSE_ONE and real.dtype is torch.int64
             if is_choice and call.args[0].isinf().any():
-                self._harmed(stretch, "its choices", (real != wide).float().mean().item())
+                self._harmed(
+                    stretch, f"the choice that {call.op} made", (real != wide).float().mean().item()
+                )
             return
         rounded = wide.to(real.dtype).to(wide.dtype)
         wide = torch.where(rounded.isfinite(), rounded, wide)
@@ -207,7 +226,7 @@ class WiderRun:
     def _judge_latest(self, stretch: _Stretch) -> None:
         if stretch.latest is not None:
             call, share = stretch.latest
-            self._harmed(stretch, f"the result of {call.op} on line {call.site.line}", share)
+            self._harmed(stretch, f"the result of line {call.site.line}", share)
 
     def _harmed(self, stretch: _Stretch, what: str, share: float) -> None:
         if share:
@@ -218,7 +237,7 @@ class WiderRun:
             if self._origins.inference_only:  # No event shows what such a script does with it.
                 self._judge_latest(stretch)
             stretch.birth.left_right_result = not (stretch.is_cut_short or stretch.latest)
-        self.stretches = []
+        self.stretches, self._copied = [], None
         self._shadows.clear()
 
 

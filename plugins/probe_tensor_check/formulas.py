@@ -58,8 +58,9 @@ class Formulas:
         call = record.call
         for operand in _non_finite(record.inputs) if call.phase == "backward" else ():
             operand.excused = operand.summary.hash in self._excused
-        # An attention kernel pads what it saves for its backward with Inf.
-        if call.kind == "kernel" and call.info.side_results and call.info.contracts:
+        # Attention pads what it saves for its backward with Inf, and CTC loss writes only a part.
+        info = call.info
+        if call.kind == "kernel" and info.side_results and (info.contracts or info.is_loss):
             for operand in _non_finite(record.outputs[1:]):
                 self._excuse(operand)
         makes = _non_finite(record.outputs) and not _given(record)

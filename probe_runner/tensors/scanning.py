@@ -3,6 +3,7 @@
 Each waits for the tensor's device once, and converts no more than a piece of it at a time.
 """
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import TypeVar
@@ -18,6 +19,8 @@ _vector_norm = torch.linalg.vector_norm
 # A CPU's dot reads faster than vector_norm, but needs a second call to flatten, which pays from
 # the first of these sizes. BLAS libraries count elements in 32 bits.
 _DOT_SIZES = range(16384, 2**31)
+# Python reads this many values in less time than it takes to call a kernel.
+_READ_BY_PYTHON = 128
 # The dtypes that have room for the norm of any ordinary tensor.
 _WIDE_RANGE = (torch.float32, torch.bfloat16, torch.float64)
 
@@ -27,6 +30,9 @@ def quick_norm(values: torch.Tensor) -> float:
     dtype = values.dtype
     if dtype is torch.float32 or dtype is torch.float64:
         count = values.numel()
+        is_few = 0 < count <= _READ_BY_PYTHON and dtype is torch.float32
+        if is_few and values.is_cpu and values.is_contiguous():
+            return math.hypot(*(ctypes.c_float * count).from_address(values.data_ptr())[:])
         if count == 1:
             return abs(values.item())
         if count in _DOT_SIZES and values.is_cpu and values.is_contiguous():

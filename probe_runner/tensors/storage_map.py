@@ -1,7 +1,7 @@
 """Keeps a value for each block of tensor memory, for as long as that memory lives."""
 
-import weakref
 from typing import Generic, TypeVar
+from weakref import ref
 
 import torch
 
@@ -17,20 +17,21 @@ class StorageMap(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._entries: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[T, int | None]]
-        self._entries = weakref.WeakKeyDictionary()
+        # A WeakKeyDictionary runs Python code at each use and each death, which every kernel pays.
+        self._entries: dict[ref[torch.UntypedStorage], tuple[T, int | None]] = {}
+        self._on_death = self._entries.pop
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
-        return tensor.untyped_storage() in self._entries
+        return ref(tensor.untyped_storage()) in self._entries
 
     def __setitem__(self, tensor: torch.Tensor, value: T) -> None:
-        self._entries[tensor.untyped_storage()] = value, write_count(tensor)
+        self._entries[ref(tensor.untyped_storage(), self._on_death)] = value, write_count(tensor)
 
     def get(self, tensor: torch.Tensor) -> T | None:
-        entry = self._entries.get(tensor.untyped_storage())
+        entry = self._entries.get(ref(tensor.untyped_storage()))
         return None if entry is None else entry[0]
 
     def get_if_unchanged(self, tensor: torch.Tensor) -> T | None:
@@ -38,11 +39,11 @@ class StorageMap(Generic[T]):
 
         torch does not count a write through `.data`, NumPy, a collective or a raw pointer.
         """
-        value, writes = self._entries.get(tensor.untyped_storage(), (None, None))
+        value, writes = self._entries.get(ref(tensor.untyped_storage()), (None, None))
         return value if writes is not None and writes == write_count(tensor) else None
 
     def pop(self, tensor: torch.Tensor) -> T | None:
-        return self._entries.pop(tensor.untyped_storage(), (None, None))[0]
+        return self._entries.pop(ref(tensor.untyped_storage()), (None, None))[0]
 
     def values(self) -> list[T]:
         return [value for value, _ in list(self._entries.values())]

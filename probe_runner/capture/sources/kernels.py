@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from probe_runner.capture.changed_bits import CHANGED_BITS
 from probe_runner.capture.events import Call
 from probe_runner.capture.sources.backward import ENGINE_CODE
 from probe_runner.capture.tracker import Tracker
@@ -14,21 +15,16 @@ from probe_runner.tensors.nested import Slots, slots
 
 _current_node = torch._C._current_autograd_node
 _dispatch_mode = torch._C._get_dispatch_mode
+_other_modes = torch._C._len_torch_dispatch_stack
 _no_torch_function = torch._C.DisableTorchFunction
+_DETACH = torch.ops.aten.detach.default
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
-
-# Under any dispatch mode torch uses another formula for these ops, which changes their last bits.
-_CHANGED_BITS = {
-    "prod": "the gradient of prod",
-    "_linalg_svd": "svdvals, and norms built on it, without gradients",
-    "_linalg_eigh": "eigvalsh without gradients",
-    "linalg_eig": "eigvals without gradients",
-}
 
 
 class _Kernel(NamedTuple):
     op: str
     stem: str
+    backward_key: str  # Backward kernels are counted apart from forward ones.
     written: tuple[tuple[int, str], ...]
     collective: bool
     custom: bool
@@ -43,7 +39,10 @@ def _describe(func: Any) -> _Kernel | None:
     info, written = kernel_info(func), written_arguments(func)
     collective = "c10d" in func.namespace or func.namespace == "_dtensor"
     is_view = info.role == "view" and not written
-    return _Kernel(op, f"Aten.{op}", written, collective, is_custom(func), info, is_view)
+    stem = f"Aten.{op}"
+    return _Kernel(
+        op, stem, f"{stem}.backward", written, collective, is_custom(func), info, is_view
+    )
 
 
 class KernelSource(TorchDispatchMode):
@@ -74,6 +73,9 @@ class KernelSource(TorchDispatchMode):
         with _no_torch_function():
             if not tracker.watching or tracker.thread.busy:
                 return func(*args, **kwargs)
+            # Autograd detaches each tensor that it saves, and most tasks want no such event.
+            if func is _DETACH and not (types or self._wants_views()):
+                return func(*args)
             if types and any(kind.__name__ in _DISTRIBUTED_TYPES for kind in types):
                 # The subclass then runs local kernels and collectives, and we see those.
                 return NotImplemented
@@ -87,12 +89,17 @@ class KernelSource(TorchDispatchMode):
             finally:
                 call.release()
 
+    def _wants_views(self) -> bool:
+        bus = self._tracker.bus
+        return bool(bus.before_view or bus.after_view or self._named_by_kernel and bus.wants_calls)
+
     def _begin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
         tracker = self._tracker
-        if id(func) not in self._kernels:
-            self._kernels[id(func)] = _describe(func)
-        kernel = self._kernels[id(func)]
-        if kernel is None or _dispatch_mode(_FAKE) is not None:
+        try:
+            kernel = self._kernels[id(func)]
+        except KeyError:
+            kernel = self._kernels[id(func)] = _describe(func)
+        if kernel is None or _other_modes() and _dispatch_mode(_FAKE) is not None:
             return None
         if tracker.clock.awaits_forward:
             tracker.notice_forward(kernel.info, args)
@@ -114,12 +121,13 @@ class KernelSource(TorchDispatchMode):
         call.func, call.args, call.kwargs, call.collective = func, args, kwargs, kernel.collective
         if kernel.written:
             call.written = _written(kernel, args, kwargs)
-        if kernel.op in _CHANGED_BITS:
-            self._note_changed_bits(call)
+        if kernel.op in CHANGED_BITS and (change := CHANGED_BITS[kernel.op]).applies(args):
+            tracker.owner.note(f"Watching kernels can change the last bits of {change.what}.")
         if not is_elsewhere:
             tracker.nodes.claim(call)
         tracker.select(call, call if self._named_by_kernel else call.parent)
-        bus.send(bus.before_view if kernel.is_view else bus.before_kernel, call)
+        if listeners := bus.before_view if kernel.is_view else bus.before_kernel:
+            bus.send(listeners, call)
         if recorded:
             bus.before_record(call)
         return call
@@ -150,8 +158,10 @@ class KernelSource(TorchDispatchMode):
             site = sites.inside(ENGINE_CODE) or forward.site if forward else sites.here()
         else:
             site = tracker.sites.here(parent.site if parent else None)
-        direction = "backward" if phase == "backward" else "forward"
-        name = f"{kernel.stem}.{tracker.clock.count(kernel.stem + direction)}.{direction}"
+        if phase == "backward":
+            name = f"{kernel.stem}.{tracker.clock.count(kernel.backward_key)}.backward"
+        else:
+            name = f"{kernel.stem}.{tracker.clock.count(kernel.stem)}.forward"
         module = parent.module if parent else None
         step = tracker.clock.step
         call = Call(
@@ -169,13 +179,6 @@ class KernelSource(TorchDispatchMode):
             forward = forward.forward
         enclosing = forward.parent if forward and forward.kind == "kernel" else forward
         return forward, enclosing and self._tracker.backward_of(enclosing)
-
-    def _note_changed_bits(self, call: Call) -> None:
-        differentiated = torch.is_grad_enabled() and call.args[0].requires_grad
-        if differentiated == (call.op == "prod"):
-            self._tracker.owner.note(
-                f"Watching kernels can change the last bits of {_CHANGED_BITS[call.op]}."
-            )
 
 
 _DISTRIBUTED_TYPES = ("DTensor", "AsyncCollectiveTensor")

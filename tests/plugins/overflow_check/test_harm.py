@@ -84,6 +84,14 @@ def test_the_wider_run_leaves_the_random_numbers():
     assert all(map(torch.equal, *results))
 
 
+def test_an_overflow_in_place_is_measured_the_second_time():
+    def work():
+        model = Apply(lambda x: x * x.clone().pow_(2).mean(-1, keepdim=True).rsqrt())
+        return [model(rows()) for _ in range(2)]
+
+    assert verdicts(work) == [("high", "pow")]
+
+
 def test_an_overflow_that_was_not_measured_is_not_called_harmless():
     work = lambda: Apply(rms_norm)(rows())  # noqa: E731
     assert verdicts(work, repro_budget_mb=0) == [("medium", "pow")]
@@ -148,6 +156,12 @@ class Scale(nn.Module):
 def test_a_nan_that_enters_as_a_python_number_spoils_an_output(infer):
     first = probed("overflow_check", lambda: infer(torch.randn(4) + 1)).findings[0]
     assert first.severity == "critical" and "Python number" in first.details["cause"]
+
+
+def test_a_nan_constant_in_an_output_is_reported_and_fails_nothing():
+    model = Apply(torch.neg)
+    model.register_forward_hook(lambda _, __, y: y.masked_fill(y > 0, math.nan))
+    assert verdicts(torch.no_grad()(lambda: model(rows()))) == [("medium", "masked_fill")]
 
 
 def test_a_blank_made_by_multiplying_with_nan_is_no_fault():

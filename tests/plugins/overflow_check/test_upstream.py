@@ -91,6 +91,16 @@ def test_a_loaded_weight_that_is_too_large_for_float16_is_named():
     assert "load_state_dict" in source and "3e+04 in parameter weight" in message
 
 
+def test_a_loaded_variance_that_is_negative_is_named():
+    def work():
+        norm = nn.BatchNorm1d(2).eval()
+        norm.load_state_dict({"running_var": torch.tensor([1.0, -1.0])}, strict=False)
+        norm(torch.ones(3, 2)).sum().backward()
+
+    ((source, message),) = upstream(work)
+    assert "load_state_dict" in source and "buffer running_var" in message
+
+
 class Schedule(nn.Module):
     def __init__(self):
         super().__init__()
