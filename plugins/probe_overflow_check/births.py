@@ -16,6 +16,7 @@ from probe_overflow_check.operands import (
     enclosing_custom,
     inputs_of,
     scalars_of,
+    whole_storage,
 )
 from probe_overflow_check.options import Options
 from probe_overflow_check.origins import Origins
@@ -243,8 +244,7 @@ def _describe(operand: Operand) -> dict[str, Any]:
 
 
 def _garbage(values: torch.Tensor) -> tuple[int, int]:
-    size = values.untyped_storage().nbytes() // values.element_size()
-    whole = values.as_strided((size,), (1,), 0)
+    whole = whole_storage(values)
     whole = whole.float() if whole.element_size() == 1 else whole
     return int(whole.isnan().count_nonzero()), int(whole.isinf().count_nonzero())
 

@@ -44,6 +44,15 @@ def can_be_bad(tensor: torch.Tensor) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+def covers_storage(values: torch.Tensor) -> bool:
+    return values.numel() * values.element_size() >= values.untyped_storage().nbytes()
+
+
+def whole_storage(values: torch.Tensor) -> torch.Tensor:
+    size = values.untyped_storage().nbytes() // values.element_size()
+    return values.as_strided((size,), (1,), 0)
+
+
 def badness(session: Session, values: torch.Tensor) -> Bad:
     if not can_be_bad(values):
         return Bad.NONE

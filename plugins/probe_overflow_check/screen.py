@@ -21,6 +21,7 @@ from probe_overflow_check.operands import (
     badness,
     can_be_bad,
     computes,
+    covers_storage,
     input_badness,
     reads_before_writing,
 )
@@ -137,7 +138,8 @@ class KernelScreen:
                     norm = norm if norm < math.inf else self._session.readings.wide_norm(values)
                     largest = max(largest, norm)
                 read.append((values, norm))
-        parents, hinted_norm = self._lineage.parents_and_norm(call.args)
+        is_refilled = info.role == "fill" and len(read) == 1 and covers_storage(read[0][0])
+        parents, hinted_norm = self._lineage.parents_and_norm(call.args[is_refilled:])
         if bad_outputs:
             with unobserved():
                 self._label_bad(call, bad_outputs)

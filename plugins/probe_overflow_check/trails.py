@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from probe_overflow_check.causes import Diagnosis
-from probe_overflow_check.operands import Bad, blamed_op
+from probe_overflow_check.operands import Bad, blamed_op, covers_storage
 from probe_overflow_check.repro import Reproducer
 from probe_overflow_check.upstream import Hop
 from probe_runner.observing import Call, StorageMap
@@ -160,7 +160,7 @@ class Labels:
 
     def put(self, values: torch.Tensor, trails: list[Trail]) -> None:
         """Label what was just written. If that is part of a storage, the old trails stay too."""
-        if values.numel() * values.element_size() < values.untyped_storage().nbytes():
+        if not covers_storage(values):
             trails = trails + self.get(values)
         if trails:
             self._trails[values] = self.ranked(trails)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from probe_overflow_check.operands import Operand
+from probe_overflow_check.operands import Operand, whole_storage
 from probe_overflow_check.origins import Origins
 from probe_overflow_check.trails import Birth
 from probe_runner.observing import (
@@ -195,8 +195,7 @@ class WiderRun:
     def _keep(self, stretch: _Stretch, real: torch.Tensor, wide: torch.Tensor) -> None:
         shadow = self._shadow(real)
         if shadow is None:
-            size = real.untyped_storage().nbytes() // real.element_size()
-            memory = real.as_strided((size,), (1,), 0).to(wide.dtype, copy=True)
+            memory = whole_storage(real).to(wide.dtype, copy=True)
             shadow = self._shadows[real] = _Shadow(stretch, real.dtype, memory)
         shadow.of(real).copy_(wide)
 
