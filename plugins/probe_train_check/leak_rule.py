@@ -10,7 +10,7 @@ from probe_train_check.facts.experiments import Budget, Experiment, Leak
 from probe_train_check.facts.forward import Forward, Recorded
 from probe_train_check.rule import Rule
 
-_TOO_SHORT = "The run ended before its third step, in which the experiments begin."
+_TOO_SHORT = "No forward and backward pass of a model was seen from the third step on."
 _ROUNDING = " It ran in half precision, where rounding alone can do this to a mixture of experts."
 _ROUTING = re.compile("moe|expert|router|sparsemlp", re.IGNORECASE)
 

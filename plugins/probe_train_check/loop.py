@@ -134,7 +134,9 @@ class Loop:
         self.ledger.backward_ended()
         self._backwards += 1
         forward, self._forward = self._forward, None
-        if forward is not None and (forward.calls or forward.gap):
+        # The models must stay alive from here to the end of the experiments.
+        called = [] if forward is None else [each.func for each in forward.calls]
+        if forward is not None and (called or forward.gap) and all(x is not None for x in called):
             self._recorded += 1
             with isolated({"cpu": None, **dict.fromkeys(forward.autocast)}), torch.no_grad():
                 self._tell("forward_recorded", forward, self._budget)

@@ -72,9 +72,8 @@ def _rebuilt(container: Any, items: dict[Any, Any]) -> Any:
     if kind is dict:
         return items
     if isinstance(container, tuple):
-        return (
-            kind(*items.values()) if hasattr(container, "_fields") else kind(list(items.values()))
-        )
+        # `_make` skips the checks in a named tuple's `__new__`, such as PackedSequence's.
+        return getattr(kind, "_make", kind)(list(items.values()))
     if isinstance(container, list | dict | UserDict):
         container = copy.copy(container)
         for key, item in items.items():

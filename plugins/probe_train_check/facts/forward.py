@@ -4,6 +4,7 @@ It is a list of calls: the outermost modules, and the torch functions between th
 single model that is called, which a Lightning module's `training_step` often lacks.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,11 +48,16 @@ class Slot:
 class Recorded:
     """One call. `site` and `learns`, whether gradients flow through it, are for a module."""
 
-    func: Any
+    reference: Callable[[], Any]
     arguments: tuple[Any, Any]
     op: str = ""
     site: Site | None = None
     learns: bool = False
+
+    @property
+    def func(self) -> Any:
+        """None once the script has dropped the model."""
+        return self.reference()
 
     def inputs(self) -> list[tuple[str, Slot, Tensor]]:
         """The tensors whose values were kept, with their names such as `.0.1` or `.1.mask`."""
@@ -118,7 +124,10 @@ class Forward:
                 enabled = torch.is_autocast_enabled(device)
                 self.autocast[device] = torch.get_autocast_dtype(device) if enabled else None
         learns = any(each.requires_grad for each in outputs)
-        self._add(Recorded(call.func, (call.args, call.kwargs), "", call.site, learns), outputs)
+        self._add(
+            Recorded(_reference(call.func), (call.args, call.kwargs), "", call.site, learns),
+            outputs,
+        )
 
     def function_ran(self, call: FunctionCall) -> None:
         if call.module is not None and results(call):
@@ -130,7 +139,7 @@ class Forward:
         if call.op in LOSSES and (is_derived or call.module is not None):
             self._note_loss(call)
         if is_derived and (outputs := results(call)):
-            self._add(Recorded(call.func, (call.args, call.kwargs), call.op), outputs)
+            self._add(Recorded(_reference(call.func), (call.args, call.kwargs), call.op), outputs)
 
     def _add(self, call: Recorded, outputs: list[Tensor]) -> None:
         if len(self.calls) == MAX_CALLS:
@@ -211,3 +220,9 @@ class Forward:
     def require_whole(self) -> None:
         if self.gap:
             raise Skip(self.gap)
+
+
+def _reference(func: Any) -> Callable[[], Any]:
+    """A model is held weakly, so that a recording never keeps its weights in memory."""
+    is_model = isinstance(func, nn.Module) and next(func.parameters(), None) is not None
+    return weakref.ref(func) if is_model else lambda: func

@@ -261,7 +261,7 @@ def test_what_cannot_be_tried_is_said():
 
     model = Model(lambda m, x, _: attend(x))
     assert "task.experiment_budget_mb=0.001" in notes(model, experiment_budget_mb=0.001)
-    assert "ended before its third step" in notes(model, steps=2)
+    assert "from the third step on" in notes(model, steps=2)
     model.embed.max_norm = 1.0
     assert "it writes to a tensor" in notes(model)
     with pytest.raises(UsageError, match="is not a size"):
