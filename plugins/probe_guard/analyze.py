@@ -9,7 +9,7 @@ from typing import Any
 
 from probe_guard.options import TRACER
 from probe_guard.sections import charts
-from probe_runner.plugin import Analysis, Finding, Run, merge_by_site
+from probe_runner.plugin import Analysis, Finding, Run, counted, merge_by_site
 
 
 def combine(run: Run, tracer: Analysis) -> Analysis:
@@ -86,4 +86,4 @@ def _batch(details: dict[str, Any]) -> str:
 
 def _summary(run: Run) -> str:
     steps = max((process.state.observed_steps for process in run.processes), default=0)
-    return f"Checked {steps:,} step{'s' * (steps != 1)} for NaN and Inf."
+    return f"Checked {counted(steps, 'step')} for NaN and Inf."

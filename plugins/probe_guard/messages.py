@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from probe_runner.plugin import Finding, site_details
+from probe_runner.plugin import Finding, counted, site_details
 
 if TYPE_CHECKING:
     from probe_guard.inquiry import Case
@@ -97,7 +97,7 @@ def not_judged(suspect: "Suspect", step: int, why: str) -> str:
 
 
 def skips(count: int, step: int) -> Finding:
-    message = f"A GradScaler skipped {count} step(s) with non-finite gradients, as it is meant to."
+    message = f"A GradScaler skipped {counted(count, 'step')} with non-finite gradients."
     return Finding("info", "scaler_skip", message, step=step, details={"count": count})
 
 

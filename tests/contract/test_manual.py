@@ -14,20 +14,43 @@ pytestmark = pytest.mark.usefixtures("warm")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def commands(page):
-    blocks = re.findall(r"^```bash\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    lines = "".join(blocks).replace("\\\n", " ").splitlines()
+def blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(language, block):
+    lines = block.replace("\\\n", " ").splitlines() if language == "bash" else []
     return [line for line in lines if line.startswith("probe-runner ")]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda p: p.name)
-def test_commands_exit_as_the_page_says(page):
+def comparable(text):
+    """Without line breaks, the folders of source files, and digits that depend on the machine."""
+    text = re.sub(r"\S*/(?=\w+\.py:)", "", text)
+    return " ".join(re.sub(r"\d\.\d+(e-?\d+)?", "#", text).split())
+
+
+WITH_COMMANDS = [page for page in PAGES if any(commands(*each) for each in blocks(page))]
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
+def test_commands_exit_and_print_as_the_page_says(page, capfd, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
     shutil.copytree(ROOT / "examples", "examples")
-    for line in commands(page):
-        promised = re.search(r"# exit (\d)", line)
-        assert main(shlex.split(line, comments=True)[1:]) == int(promised[1] if promised else 0), (
-            line
-        )
+    printed = ""
+    for language, block in blocks(page):
+        for line in commands(language, block):
+            promised = re.search(r"# exit (\d)", line)
+            code = main(shlex.split(line, comments=True)[1:])
+            output = comparable(capfd.readouterr().out)
+            assert code == int(promised[1] if promised else 0), line
+            verdict = r"\d \w+ finding" if code else "Clean|medium finding"
+            assert re.search("fail_on" if re.search("--(cfg|help)", line) else verdict, output), (
+                line
+            )
+            printed += f" {output}"
+        if language == "text" and re.match(r"\w+: ", block):
+            for part in block.split("..."):
+                assert comparable(part) in printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
