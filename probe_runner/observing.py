@@ -7,6 +7,9 @@ from probe_runner.replay.call import Rerun, Skip
 from probe_runner.replay.isolation import Guard, isolated
 from probe_runner.replay.kernels import begin_rerun
 from probe_runner.replay.scratch import scratch_models
+from probe_runner.taping.player import Outcome
+from probe_runner.taping.tape import Tape
+from probe_runner.taping.taping import Taping
 from probe_runner.tensors import summarize
 from probe_runner.tensors.access import readable, unobserved, write_count
 from probe_runner.tensors.nested import leaves, map_leaves, tensors_in
@@ -20,12 +23,15 @@ __all__ = [
     "FunctionCall",
     "Guard",
     "MasterCopy",
+    "Outcome",
     "Rerun",
     "Session",
     "Site",
     "Skip",
     "StorageMap",
     "Summary",
+    "Tape",
+    "Taping",
     "Update",
     "begin_rerun",
     "begin_summary",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from probe_runner.plugin import Finding, counted, site_details
 
 if TYPE_CHECKING:
-    from probe_guard.inquiry import Case
+    from probe_guard.case import Case
     from probe_guard.suspects import Suspect
 
 _SUBJECTS = {

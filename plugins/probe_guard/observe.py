@@ -3,26 +3,32 @@
 import contextlib
 import math
 import time
-import weakref
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from probe_guard import messages
+from probe_guard.case import Case, PastUpdate, losses_of
 from probe_guard.history import History
-from probe_guard.inquiry import Case, Inquiry, PastUpdate
+from probe_guard.inquiry import Inquiry
 from probe_guard.options import Options
 from probe_guard.ranks import any_rank, is_sharded
 from probe_guard.scan import values_of
 from probe_guard.suspects import Screen, Suspect
-from probe_runner.observing import Session, Update, tensors_in, unobserved
+from probe_runner.observing import Session, Update, tensors_in
 from probe_runner.plugin import Finding
 
 # A GradScaler skips a step now and then. This many in a row are worth a replay.
 SKIPS_TO_REPLAY = 5
 MAX_OUTPUTS = 16
 HISTORY_SECONDS = 30
+
+
+class _Output(NamedTuple):
+    key: Hashable
+    norm: torch.Tensor
+    awaits_backward: bool
 
 
 @contextlib.contextmanager
@@ -50,23 +56,21 @@ class Guard:
         self._history = History()
         self._history_due = 0.0
         self._losses: list[torch.Tensor] = []
-        self._outputs: list[tuple[Hashable, torch.Tensor, bool]] = []
+        self._outputs: list[_Output] = []
         self._clipped_norm: torch.Tensor | None = None
         self._has_gradients = self._trains = False
         self._checked: set[int] = set()
         self._past_update: PastUpdate | None = None
-        self._skips = self._skips_in_a_row = self._applied = 0
+        self._skips = self._applied = 0
+        self._skips_in_a_row: dict[int, int] = {}
         self._spike: Finding | None = None
         self._recorded_step = -1
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
         self._trains = True
         # A loss may mask what an output holds, so from here on the loss speaks for the outputs.
-        self._outputs = [each for each in self._outputs if not each[2]]
-        with unobserved():
-            for values in map(values_of, roots):
-                if values is not None:
-                    self._losses.append(values.sum())
+        self._outputs = [each for each in self._outputs if not each.awaits_backward]
+        self._losses += losses_of(roots)
 
     def after_backward(self) -> None:
         self._has_gradients = True
@@ -88,7 +92,7 @@ class Guard:
             return
         outputs = [each for each in map(values_of, tensors_in(result)) if each is not None]
         for index, norm in enumerate(self._session.readings.begin_norms(outputs[:MAX_OUTPUTS])):
-            self._outputs.append(((id(model), index), norm, awaits_backward))
+            self._outputs.append(_Output((id(model), index), norm, awaits_backward))
         self._session.count_observed()
 
     def bad_number_read(self, value: float) -> None:
@@ -103,8 +107,7 @@ class Guard:
     def after_update(self, update: Update) -> None:
         self._checked.discard(id(update.optimizer))
         if not update.skipped:
-            optimizer = weakref.ref(update.optimizer)
-            self._past_update = PastUpdate(optimizer, self._taping.place, update.step)
+            self._past_update = PastUpdate(self._taping.place, update.step)
 
     def tape_ends(self) -> None:
         if self._losses or self._outputs or self._has_gradients:
@@ -119,34 +122,44 @@ class Guard:
             self._write_history()
 
     def _check(self, update: Update | None = None, is_last: bool = False) -> None:
-        tape, session = self._taping.tape, self._session
-        losses, outputs, clipped = self._losses, self._outputs, self._clipped_norm
-        weights = self._weights() if update or self._has_gradients or is_last else []
-        graded = self._with_gradients(update, weights)
+        taping, session = self._taping, self._session
+        case = Case([], taping.tape, session.step, self._losses, taping.place)
+        case.weights = self._weights() if update or self._has_gradients or is_last else []
+        case.optimizers, case.past_update = taping.optimizers(), self._past_update
+        case.crash = session.crash if is_last else None
+        loss, norm = self._read(case, update)
         self._losses, self._outputs, self._clipped_norm, self._has_gradients = [], [], None, False
-        scale = tape.scale.copy if tape.scale else None
-        extras = [*losses, *(each[1] for each in outputs)]
-        extras += [each.reshape(()) for each in (clipped, scale) if each is not None]
-        check = self._screen.check(weights, graded, tape.buffers(), extras)
-        numbers = iter(check.extras)
-        loss_values = [next(numbers) for _ in losses]
-        suspects = [Suspect("loss", "loss", each) for each in loss_values]
-        suspects += [Suspect("output", each[0], next(numbers)) for each in outputs]
-        suspects = [each for each in suspects if self._screen.is_new(each.key, each.value)]
-        norm = check.gradient_norm if clipped is None else next(numbers)
-        divisor = next(numbers, 1.0) or math.nan
-        case = Case(
-            check.suspects + suspects, tape, session.step, losses, self._taping.place, weights
-        )
-        case.optimizers = self._taping.optimizers()
-        case.past_update, case.crash = self._past_update, session.crash if is_last else None
         if update is not None:
             self._judge_update(case, update)
-            if update.grad_scale is not None and norm is not None:
-                norm /= divisor
-        self._record(case, sum(loss_values) / divisor if losses else None, norm)
-        if case.suspects or case.together or case.crash or self._options.verify_replay and losses:
+        self._record(case, loss, norm)
+        is_verified = self._options.verify_replay and case.losses
+        if case.suspects or case.together or case.crash or is_verified:
             self._open(case)
+
+    def _read(self, case: Case, update: Update | None) -> tuple[float | None, float | None]:
+        """Fill in the suspects, with one wait. Return the loss and the gradient norm, unscaled."""
+        scale = case.tape.scale.copy if case.tape.scale else None
+        scalars = {
+            "losses": self._losses,
+            "outputs": [each.norm for each in self._outputs],
+            "clipped": [] if self._clipped_norm is None else [self._clipped_norm.reshape(())],
+            "scale": [] if scale is None else [scale.reshape(())],
+        }
+        graded = self._with_gradients(update, case.weights)
+        check = self._screen.check(case.weights, graded, case.tape.buffers(), scalars)
+        losses, outputs = check.numbers["losses"], check.numbers["outputs"]
+        suspects = [Suspect("loss", "loss", each) for each in losses]
+        suspects += [
+            Suspect("output", o.key, n) for o, n in zip(self._outputs, outputs, strict=True)
+        ]
+        case.suspects = check.suspects + [
+            s for s in suspects if self._screen.is_new(s.key, s.value)
+        ]
+        divisor = next(iter(check.numbers["scale"]), 1) or math.nan
+        norm = next(iter(check.numbers["clipped"]), check.gradient_norm)
+        if norm is not None and update is not None and update.grad_scale is not None:
+            norm /= divisor  # A fused optimizer unscales the gradients only as it steps.
+        return sum(losses) / divisor if losses else None, norm
 
     def _weights(self) -> list[torch.Tensor]:
         groups = [group for each in self._taping.optimizers() for group in each.param_groups]
@@ -164,13 +177,14 @@ class Guard:
     def _judge_update(self, case: Case, update: Update) -> None:
         case.has_masters = bool(update.copies)
         self._applied += not update.skipped
-        self._skips_in_a_row = self._skips_in_a_row + 1 if update.skipped else 0
+        in_a_row = self._skips_in_a_row.get(id(update.optimizer), 0) + 1 if update.skipped else 0
+        self._skips_in_a_row[id(update.optimizer)] = in_a_row
         if update.skipped:
             self._skips += 1
             self._session.report(messages.skips(self._skips, case.step), "skips")
             # Only the forward's faults count, unless the skipping does not end.
-            if self._skips_in_a_row == SKIPS_TO_REPLAY:
-                case.skips = SKIPS_TO_REPLAY
+            if in_a_row % SKIPS_TO_REPLAY == 0:
+                case.skips = in_a_row
             else:
                 case.suspects = [each for each in case.suspects if each.role != "gradient"]
         if is_sharded(case.weights):

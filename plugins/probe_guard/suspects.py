@@ -34,11 +34,11 @@ class Suspect:
 
 @dataclass
 class Check:
-    """The numbers that came back. `extras` are those that were only to be fetched."""
+    """`numbers` are the values of the scalars that were read along with the tensors."""
 
     suspects: list[Suspect] = field(default_factory=list)
     gradient_norm: float | None = None
-    extras: list[float] = field(default_factory=list)
+    numbers: dict[str, list[float]] = field(default_factory=dict)
 
 
 class Screen:
@@ -64,7 +64,7 @@ class Screen:
         weights: list[torch.Tensor],
         with_gradients: list[torch.Tensor],
         buffers: list[tuple[torch.Tensor, torch.Tensor | None, Hashable]],
-        extras: list[torch.Tensor],
+        scalars: dict[str, list[torch.Tensor]],
     ) -> Check:
         """`buffers` come with their values from the start of the step, and a key."""
         items: list[tuple[Role, Hashable, torch.Tensor]] = [
@@ -77,8 +77,10 @@ class Screen:
         ]
         values = list(map(values_of, tensors))
         read = [each for each in values if each is not None]
+        extras = [each for group in scalars.values() for each in group]
         numbers = self._readings.numbers(self._readings.begin_norms(read) + extras)
-        check = Check(extras=numbers[len(read) :])
+        rest = iter(numbers[len(read) :])
+        check = Check(numbers={k: [next(rest) for _ in group] for k, group in scalars.items()})
         if count := sum(each is not None for each in values[: len(with_gradients)]):
             check.gradient_norm = math.hypot(*numbers[:count])
         if not math.isfinite(sum(numbers[: len(read)])):

@@ -48,7 +48,8 @@ class Task:
     raise UsageError. `check` runs once before the job starts, for what needs the common keys or
     the disk, and may still change the options. With `scope_lists`, the task reads `scope` itself
     unless it holds exactly two names. `members` names the tasks that run inside this one, each
-    with the `steps` that it watches by default. `demo` is the module that runs when no script is
+    with the `steps` that it watches by default. With `members_sleep`, they watch only the steps
+    that this task replays. `demo` is the module that runs when no script is
     named: it has a planted fault, which `--healthy` leaves out. `subjobs` is for a task that
     watches no script itself: given the subjobs that have run, by name, it lists those that it
     wants. It is asked again after each one, until it names no new one.

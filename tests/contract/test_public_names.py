@@ -30,6 +30,7 @@ OPTIONS = {
     "compare": "baseline candidate rename exact tolerance",
     "grad_probe": "params bounds spike_factor vanishing_factor rank_local",
     "free_benchmark": "perturb phases threshold fix",
+    "guard": "stop capsule_budget_mb spike_factor capsule_on_spike verify_replay",
     "train_check": "experiment_budget_mb",
     "op_check": "candidate reference inputs suite dtypes device backward sharded tolerance "
     "random_cases timeout case speed sizes min_speedup ddp_ranks",
