@@ -47,7 +47,8 @@ class Casts:
         self._findings: dict[Hashable, Finding] = {}
 
     def follows(self, call: Call) -> bool:
-        return call.info.name in ("clamp", "copy") or call.info.role == "copy"
+        keeps_dtype = call.info.name in ("clone", "contiguous", "flatten", "reshape")
+        return call.info.name in ("clamp", "copy") or call.info.role == "copy" and not keeps_dtype
 
     def before(self, call: Call) -> None:
         self._clamping = None

@@ -63,7 +63,15 @@ class LargeIntegers:
 
     def follows(self, call: Call) -> bool:
         info = call.info
-        return not (call.custom or info.random or info.per_item or call.phase != "forward")
+        if info.random or info.per_item or call.phase != "forward":
+            return False
+        if len(self._twins) or info.role == "copy" or info.name in _MAKERS:
+            return True
+        if not (info.multiplies or info.name in _PROMOTERS or info.name == "cumsum"):
+            return False
+        # Arithmetic on float32 alone rounds no whole number, unless autocast narrows it.
+        only_float32 = all(tensor.dtype is torch.float32 for _, tensor in call.inputs)
+        return not only_float32 or torch._C._is_any_autocast_enabled()
 
     def exact(self, tensor: Tensor) -> Tensor | None:
         """The numbers that were rounded to give this tensor, for `task.fix`."""

@@ -102,7 +102,7 @@ class SmallSteps:
         tensors = [tensor for _, tensor in call.inputs]
         if call.kwargs.get("rounding_mode") or "out" in call.kwargs or not tensors:
             return False
-        if not (self._twins or any(each.dtype in _NARROW for each in tensors) or _copies(call)):
+        if not (self._twins or any(each.dtype in _NARROW for each in tensors) or _casts(call)):
             return False
         return all(readable(each) is each and not each.is_complex() for each in tensors)
 
@@ -235,6 +235,10 @@ class SmallSteps:
 
 def _copies(call: Call) -> bool:
     return call.info.role == "copy" and call.info.name != "reshape" or call.info.name == "copy"
+
+
+def _casts(call: Call) -> bool:
+    return _copies(call) and call.info.name not in ("clone", "contiguous", "flatten")
 
 
 def _accumulates(call: Call) -> bool:

@@ -37,12 +37,14 @@ def _cause_first(findings: list[Finding]) -> list[Finding]:
     """By step, then by rank, then as they ran.
 
     Ranks share no clock, so within a step the rank that went bad in the earliest phase comes first.
-    Between two such ranks, one that made its bad value comes before one that was given it.
+    Between two such ranks, one that made its bad value comes before one that was given it. A
+    rank whose first bad value came through a collective is last.
     """
     in_order = sorted(findings, key=lambda each: each.details["seq"])
     onsets: dict[Hashable, tuple[Any, ...]] = {}
     for each in in_order:
-        onset = *each.moment, not each.details["made_here"]
+        step, phase = each.moment
+        onset = step, each.details.get("received", False), phase, not each.details["made_here"]
         onsets.setdefault((each.severity, each.step, each.rank), (*onset, each.details["seq"]))
     return sorted(in_order, key=lambda each: onsets[each.severity, each.step, each.rank])
 

@@ -136,7 +136,7 @@ class FaultFinder:
         message = self._message(record.call, fault, operand, made)
         return Finding.at(
             record.call, fault.severity, fault.kind, message,
-            seq=record.seq, slot=operand.slot, made_here=made and not record.call.collective,
+            seq=record.seq, slot=operand.slot, made_here=made, received=record.call.collective,
             operands=_operands(record),
             share=_affected(fault, operand) / operand.summary.numel,
             **self._explanation(record, fault, operand, made),
