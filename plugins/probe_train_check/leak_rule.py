@@ -3,6 +3,7 @@
 import re
 import weakref
 
+import torch
 from torch import nn
 
 from probe_runner.observing import Skip
@@ -36,6 +37,8 @@ class LeakRule(Rule):
             self.try_forward(forward, budget)
         except Skip as skip:
             self._skipped(skip)
+        except torch.OutOfMemoryError:  # The script's own step has fitted, and must go on.
+            self._skipped(Skip("the device had no memory left for it"))
 
     def try_forward(self, forward: Forward, budget: Budget) -> None:
         for call in forward.models():

@@ -216,9 +216,13 @@ class Ledger:
     def _settle(self, parameters: Iterable[Tensor]) -> None:
         """Find out what has become of the gradients since the last look."""
         doubtful: list[tuple[Tensor, Tensor]] = []
+        # A script may keep a gradient to use later. A view is kept by DDP's buckets instead.
+        kept = {id(owner()) for each, owner in self._fetched.items() if each._base is None}
         for parameter in parameters:
             account, gradient = self.account(parameter), parameter.grad
             if gradient is None:
+                for each in account.fresh if id(parameter) in kept else ():
+                    each.read_at.add(each.site)
                 self._empty(parameter)
             elif not account.is_same(gradient) or (
                 account.is_zero and not account.is_unchanged(gradient)

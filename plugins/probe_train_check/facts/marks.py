@@ -28,6 +28,12 @@ class Marks(Generic[T]):
         mark = self._marks.get(id(tensor))
         return None if mark is None else mark[1]
 
+    def items(self) -> list[tuple[Tensor, T]]:
+        marks = list(self._marks.values())
+        return [
+            (tensor, value) for reference, value in marks if (tensor := reference()) is not None
+        ]
+
     def among(self, call: FunctionCall) -> list[T]:
         """The marks of the call's arguments."""
         if not self._marks:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from plugins.train_check.loops import Parts, check, fit, verdict
+from support import probed
 
 LOOPS = {}
 
@@ -150,6 +151,19 @@ def pass_made_only_to_log_a_norm(p):
         p.loss().backward()
         p.clip(float("inf"))
         p.step()
+
+
+@gives()
+def gradients_of_two_tasks_kept_and_then_combined(p):
+    for _ in range(5):
+        kept = []
+        for _ in range(2):
+            p.optimizer.zero_grad()
+            p.loss().backward()
+            kept.append([each.grad.detach() for each in p.model.parameters()])
+        for each, first, second in zip(p.model.parameters(), *kept, strict=True):
+            each.grad = first + second
+        p.optimizer.step()
 
 
 @gives()
@@ -391,3 +405,18 @@ def test_a_clean_run_says_what_was_checked():
     assert run.report["summary"] == "16 rules: 8 passed, 8 not applicable."
     assert verdict(run, "stale_gradients") == "passed"
     assert verdict(run, "misplaced_clipping") == "not applicable"
+
+
+def test_in_a_checkup_gradients_that_are_all_cleared_are_one_finding():
+    def checkup(loop):
+        run = probed("checkup", lambda: loop(Parts()), {"tasks": ["grad_probe", "train_check"]})
+        return [(each.task, each.kind) for each in run.findings]
+
+    def with_a_detached_layer(p):
+        p.model[0].register_forward_hook(lambda module, inputs, output: output.detach())
+        first_of_two_losses_cleared_by_hand(p)
+
+    discarded = "train_check", "discarded_gradients"
+    assert checkup(cleared_between_backward_and_step) == [discarded]
+    assert checkup(logged_and_cleared_before_the_step) == [discarded]
+    assert checkup(with_a_detached_layer) == [discarded, ("grad_probe", "no_gradient")]
