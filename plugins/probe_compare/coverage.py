@@ -177,8 +177,8 @@ def _basis_notes(comparison: RunComparison) -> Iterator[str]:
 def _outcome_notes(outcome: OutcomeJudge) -> Iterator[str]:
     if steps := [step for step, each in outcome.steps.items() if not each.alike]:
         yield (
-            f"In step {spans(steps)} the data is cut into other ranks, batches or lengths. So "
-            "single calls were not compared, only the outcome, and outputs row by row."
+            f"In step {spans(steps)} the data is cut into other ranks, batches or lengths, or a "
+            "model is compiled. So only the outcome was compared, and outputs row by row."
         )
     idle = [s for s in steps if not outcome.steps[s].figures and s not in outcome.pooled_steps]
     if idle:
@@ -194,13 +194,13 @@ def _outcome_notes(outcome: OutcomeJudge) -> Iterator[str]:
                 f"{len(lone):,} of the {name}'s parameters have no partner: {next(iter(lone))}"
                 + (", and more." if len(lone) > 1 else ".")
             )
-    if any(outcome.sides.noisy) and not outcome.limits.measured:
-        why = (
-            "The weights had drifted before the first step"
-            if outcome.sides.measured
-            else "Noise reached no weight"
+    if any(outcome.sides.noisy) and not outcome.sides.measured:
+        yield "Noise reached no weight, so the limits follow the dtypes and were not measured."
+    elif outcome.sides.measured and not outcome.limits.measured:
+        yield (
+            "A flipped tie, or the steps before the first, moved the runs further apart than noise "
+            "did. From there on the limits follow the dtypes."
         )
-        yield f"{why}, so the limits follow the dtypes and were not measured."
 
 
 def _unmatched_notes(comparison: RunComparison) -> Iterator[str]:

@@ -70,6 +70,8 @@ class Outcomes:
         if call.phase != "forward" or _is_inside_a_module(call):
             return
         arguments = [each for each in call.inputs if each[0].startswith("input")]
+        if call.op == "GraphModule":  # torch.compile passes the weights in too, in its own order.
+            arguments = []
         padding = call.kwargs.get("attention_mask")
         for role, slots in (("input", arguments[:1]), ("output", call.outputs)):
             for slot, tensor in slots:
@@ -138,7 +140,8 @@ class Outcomes:
     def _step_ends(self, step: int) -> None:
         readings = self._readings + self._after_backward
         if readings:
-            readings += self._untrained(any(each.role == "loss" for each in readings))
+            has_loss = any(each.role == "loss" for each in readings)
+            readings += self._untrained(has_loss and self._skipped_step != step)
         self._readings, self._after_backward, self._trained = [], [], set()
         self._sites.clear()
         scales = [each for each in readings if each.scale is not None]
@@ -151,10 +154,10 @@ class Outcomes:
         if self._skipped_step == step:
             self._table.append(dict.fromkeys(COLUMNS) | {"step": step, "role": "skipped"})
 
-    def _untrained(self, had_backward: bool) -> Iterator[_Reading]:
+    def _untrained(self, wants_gradients: bool) -> Iterator[_Reading]:
         """The parameters that no update read, with any gradient that they hold, and the buffers."""
         rest = {n: p for n, p in self._session.parameters().items() if n not in self._trained}
-        if had_backward and not self._trained:
+        if wants_gradients and not self._trained:
             yield from self._with_gradients(rest, None)
         for name, tensor in rest.items():
             if name not in self._trained:

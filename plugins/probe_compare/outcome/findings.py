@@ -160,7 +160,7 @@ def _results(judge: OutcomeJudge, fault: Fault) -> Finding:
 def _kind(judge: OutcomeJudge, fault: Fault) -> str:
     """A difference that was already most of the way to its limit a step earlier has built up."""
     earlier = judge.steps.get(fault.step - 1)
-    return "drift" if earlier and earlier.differs else "divergence"
+    return "drift" if earlier and earlier.differs and judge.limits.measured else "divergence"
 
 
 def _how(gap: Gap) -> str:

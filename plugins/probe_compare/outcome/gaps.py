@@ -26,7 +26,8 @@ class Gap:
     ratio     the candidate's norm over the baseline's
     noise     the larger error that noise made on a side, if that was measured
     decides   whether the verdict may rest on it
-    own       for an update, the error that rounding its weight to the weight's dtype can make
+    own       for an update, the error that rounding its weight to the weight's dtype can make;
+              for a state, the error that it may have taken over from a weight
     in_order  whether the two sides hold the values in the same order
     eps       that of the coarser dtype
     """
@@ -68,6 +69,8 @@ def batches_alike(a: Outcome, b: Outcome) -> bool:
     if a["input"] and b["input"]:
         x, y = ([(each.rank, each.numel) for each in inputs(side)] for side in (a, b))
         return x == y
+    if a["input"] or b["input"]:  # The other's model is compiled, so its calls have no partners.
+        return not (a["loss"] and b["loss"])
     return len(a.all("loss")) == len(b.all("loss"))
 
 
@@ -258,8 +261,10 @@ class States:
 
     def __init__(self) -> None:
         self._last: dict[object, tuple[object, object]] = {}
+        self._of_weights: dict[int, float] = defaultdict(float)
 
-    def gaps(self, a: Side, b: Side, pairing: Pairing) -> Iterator[Gap]:
+    def gaps(self, a: Side, b: Side, pairing: Pairing) -> list[Gap]:
+        found = []
         for role, group in self._pairs(a.plain, b.plain, pairing):
             x, y = a.pieces(role, group.a), b.pieces(role, group.b)
             if not x or not y or pooled(x).numel != pooled(y).numel:
@@ -268,7 +273,27 @@ class States:
             hashes = x[0].hash, y[0].hash
             last, self._last[role, group.b] = self._last.get((role, group.b), hashes), hashes
             if (last != hashes or role == "carried") and (gap := of_parameter(role, group, a, b)):
-                yield replace(gap, role="state")
+                found.append(replace(gap, role="state"))
+        self._follow_weights(a, b, pairing, {gap.value.numel for gap in found})
+        for gap in found:
+            gap.own = self._of_weights[gap.value.numel] / gap.size if gap.size else 0.0
+        return found
+
+    def _follow_weights(self, a: Side, b: Side, pairing: Pairing, sizes: set[int]) -> None:
+        """Keep the largest distance between two trained weights of each of these sizes.
+
+        Adam turns a gradient that is all rounding error into a random walk, as for a bias before a
+        normalisation. The running mean behind that bias, or an average of it, walks along.
+        """
+        for group in pairing.groups if sizes else ():
+            weights = b.pieces("updated", group.b)
+            if (
+                weights
+                and weights[0].numel in sizes
+                and (gap := of_parameter("updated", group, a, b))
+            ):
+                size = weights[0].numel
+                self._of_weights[size] = max(self._of_weights[size], gap.error * gap.size)
 
     def _pairs(self, a: Outcome, b: Outcome, pairing: Pairing) -> Iterator[tuple[str, Group]]:
         for name, (value, *_) in a["state"].items():

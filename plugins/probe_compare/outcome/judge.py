@@ -11,7 +11,7 @@ from probe_compare.inputs.values import Value, holds_copies, pooled, row_errors,
 from probe_compare.options import Options
 from probe_compare.outcome import gaps as measuring
 from probe_compare.outcome.gaps import Gap, Side
-from probe_compare.outcome.limits import LEAP, Limits, overall, typical
+from probe_compare.outcome.limits import LEAP, Limits, by_role, overall, typical
 from probe_compare.outcome.pairing import REORDERED, Group, Pairing
 from probe_compare.tensors.tolerance import Rounding
 
@@ -93,13 +93,9 @@ class OutcomeJudge:
     def rows(self) -> Iterator[tuple[int, Gap, float]]:
         """Do the work, and yield each tensor's step, gap and limit."""
         for step, a, b in self._steps():
-            for index, side in enumerate((a, b)):
-                if (
-                    side
-                    and not side.plain["loss"]
-                    and len(self._inference[index]) < MAX_POOLED_STEPS
-                ):
-                    self._inference[index].append(side)
+            for side, kept in zip((a, b), self._inference, strict=True):
+                if side and not side.plain["loss"] and len(kept) < MAX_POOLED_STEPS:
+                    kept.append(side)
             if a and b:
                 yield from self._step(step, a, b)
             else:
@@ -141,53 +137,46 @@ class OutcomeJudge:
     ) -> Iterator[tuple[int, Gap, float]]:
         self.limits.begin_step(gaps, verdict.alike)
         verdict.noise_share = self.limits.noise_share
-        beyond: dict[str, list[tuple[float, Gap]]] = defaultdict(list)
-        for gap in gaps:
-            low, high = self.limits.of(gap)
+        limits = [self.limits.of(gap) for gap in gaps]
+        for gap, (low, high) in zip(gaps, limits, strict=True):
             verdict.differs |= gap.decides and gap.error > low and gap.role in RESULTS
             verdict.forward_differs |= gap.role == "output" and gap.error > low
-            if gap.error > high:
-                beyond[gap.role if gap.decides else f"unused {gap.role}"].append(
-                    (gap.error / (high or 1), gap)
-                )
             if gap.role == "state":
                 self._histories[gap.value.name][step] = gap.error
             if gap.role == "gradient" and not gap.in_order and self.sides.stored:
                 self.by_statistics.add(gap.value.name)
             yield step, gap, high
-        worst = {
-            role: [gap for _, gap in sorted(each, key=lambda pair: -pair[0])]
-            for role, each in beyond.items()
-        }
+        excess = [
+            (g.error / (high or 1), g)
+            for g, (_, high) in zip(gaps, limits, strict=True)
+            if g.error > high
+        ]
+        beyond = [gap for _, gap in sorted(excess, key=lambda each: -each[0])]
         if self.skipped is not None:
             verdict.differs, verdict.unseen = False, ()
         elif self.fault is None:
-            self.fault = known or self._fault(step, gaps, defaultdict(list, worst), verdict)
+            self.fault = known or self._fault(step, gaps, beyond, verdict)
             verdict.differs |= self.fault is not None
-            if not self.fault and not self.unused_output and "unused output" in worst:
-                gap = worst["unused output"][0]
-                self.unused_output = (step, gap) if gap.value.eps and verdict.alike else None
-        self.limits.end_step()
+            unused = (gap for gap in beyond if gap.role == "output" and gap.eps and verdict.alike)
+            self.unused_output = self.unused_output or next(((step, gap) for gap in unused), None)
+        if self.fault is None:
+            self.limits.end_step(gaps)
 
     def _fault(
-        self, step: int, gaps: list[Gap], beyond: dict[str, list[Gap]], verdict: StepVerdict
+        self, step: int, gaps: list[Gap], beyond: list[Gap], verdict: StepVerdict
     ) -> Fault | None:
-        gradients, updates = (
-            [g for g in gaps if g.role == role] for role in ("gradient", "update")
-        )
+        limits, roles = self.limits, by_role(gaps)
+        gradients, updates = roles["gradient"], roles["update"]
+        odd = by_role([gap for gap in beyond if gap.decides])
         if self.sides.stored:  # Records hold each call's share of a gradient, and not their sum.
-            factor = None if verdict.forward_differs else self.limits.common_factor(gradients)
-            if results := beyond["output"] + beyond["gradient"] + beyond["loss"] or (
-                gradients if factor else []
-            ):
-                kind = "results" if verdict.same_data else "data"
-                return Fault(
-                    kind, step, results, len(gradients), factor, earlier=self.limits.earlier
-                )
-        factor = self.limits.common_factor(updates)
-        if odd := self.limits.odd_updates(updates, gradients):
-            return Fault("update", step, odd, len(updates), factor)
-        if states := beyond["state"]:
+            factor = None if verdict.forward_differs else limits.common_factor(gradients)
+            results = odd["output"] + odd["gradient"] + odd["loss"]
+            if results or factor or limits.are_far_off(gradients, verdict.forward_differs):
+                kind, results = "results" if verdict.same_data else "data", results or gradients
+                return Fault(kind, step, results, len(gradients), factor, earlier=limits.earlier)
+        if moved := limits.odd_updates(updates, gradients):
+            return Fault("update", step, moved, len(updates), limits.common_factor(updates))
+        if states := odd["state"]:
             history = self._histories[states[0].value.name]
             return Fault("state", step, states, len(self._histories), history=history)
         return None
@@ -257,8 +246,9 @@ class OutcomeJudge:
 
 
 def _figures(gaps: list[Gap]) -> dict[str, tuple[float, float]]:
-    by_role = {role: [gap for gap in gaps if gap.role == role] for role in measuring.ROLES}
-    return {role: (overall(each), overall(each, "noise")) for role, each in by_role.items() if each}
+    roles = by_role(gaps)
+    present = [role for role in measuring.ROLES if role in roles]
+    return {role: (overall(roles[role]), overall(roles[role], "noise")) for role in present}
 
 
 def _unseen(outcome: Outcome, gaps: list[Gap]) -> tuple[str, ...]:
@@ -279,9 +269,8 @@ def _one_sided(group: Group, a: Side, b: Side) -> Gap | None:
     others = a.pieces("weight", group.a)
     if bool(x) == bool(y) or not weights or not others:
         return None
+    # A side may not have called the module at all, as when an expert's only token went elsewhere.
     if (weights[0].site[0] is None) != (others[0].site[0] is None) and weights[0].module:
-        return (
-            None  # One side did not call the module, as when an expert's only token went elsewhere.
-        )
+        return None
     norm = pooled(x or y).norm
     return Gap("gradient", weights[0], 1.0, norm, float("inf") if y else 0.0) if norm else None

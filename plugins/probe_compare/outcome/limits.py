@@ -19,6 +19,9 @@ SMALLEST_SHARE = 0.1
 FAR_OFF = 1.6
 # Two optimizers that get identical gradients, such as a fused and a plain one, agree this closely.
 UPDATE_ROUNDING = 1e-3
+# A ReLU that rounds to the other side of zero drops a whole path of the gradient. In float32 that
+# is so rare that noise may not show it, and it moves a gradient by up to this much.
+FLIP = 0.02
 
 
 class Limit(NamedTuple):
@@ -33,49 +36,60 @@ class Limit(NamedTuple):
 
 @dataclass
 class Limits:
-    """`eps` is that of the coarsest dtype of both runs. `measured` says that gaps have `noise`."""
+    """Give it each step's gaps in turn.
+
+    eps          that of the coarsest dtype of both runs
+    measured     whether the gaps' `noise` tells what rounding does
+    earlier      the largest typical error of the outputs or gradients in the steps before
+    identical    whether all weights and gradients have had the same bits so far
+    noise_share  how much of this step's noise counts
+    """
 
     options: Options
     eps: float
     measured: bool
-    # The largest typical error of the outputs or gradients in the steps so far.
     earlier: float = 0.0
     identical: bool = True
     noise_share: float = 1.0
-    _first_noise: float = 0.0
-    _last_noise: float = 0.0
     _alike: bool = True
+    _may_flip: bool = False
     _gradient_error: float = 0.0
-    _noise: dict[object, float] = field(default_factory=dict)
-    _rms: dict[str, float] = field(default_factory=dict)
+    _state_error: float = 0.0
+    _first_noise: float = 0.0
+    _typical_noise: dict[str, float] = field(default_factory=dict)
+    _typical_rms: dict[str, float] = field(default_factory=dict)
+    _noise_by_shape: dict[object, float] = field(default_factory=dict)
 
     @property
     def rounding(self) -> float:
         return Rounding.of(self.eps, self.options.tolerance).floor
 
     def begin_step(self, gaps: list[Gap], alike: bool) -> None:
-        self._alike = alike
-        by_role, self._noise = defaultdict(list), defaultdict(float)
-        for gap in gaps:
-            by_role[gap.role].append(gap)
+        roles = by_role(gaps)
+        self._typical_rms = {role: median(map(_rms, each)) for role, each in roles.items()}
+        self._typical_noise = {role: typical(each, "noise") for role, each in roles.items()}
+        self._noise_by_shape = defaultdict(float)
+        for gap in roles["gradient"]:
             # A flipped tie hits one of several experts or layers, and noise may have hit another.
-            kin = gap.role, gap.value.shape
-            self._noise[kin] = max(self._noise[kin], gap.noise * gap.size)
-        self._rms = {role: median(map(_rms, each)) for role, each in by_role.items()}
-        self._noise |= {role: median(g.noise for g in each) for role, each in by_role.items()}
-        results = by_role["gradient"] or by_role["output"] or by_role["loss"]
-        self._gradient_error = max(self._gradient_error, typical(results), self.earlier)
-        self._last_noise = median(gap.noise for gap in results) if results else 0.0
-        self.identical &= bool(by_role["gradient"]) and not any(gap.error for gap in results)
+            shape = gap.value.shape
+            self._noise_by_shape[shape] = max(self._noise_by_shape[shape], gap.noise * gap.size)
+        self._alike = alike
+        self._may_flip = not (alike and roles["output"] and not overall(roles["output"]))
+        self._gradient_error = max(self._gradient_error, typical(_results(roles)), self.earlier)
+        self.identical &= bool(roles["gradient"]) and not any(g.error for g in roles["gradient"])
 
-    def end_step(self) -> None:
-        self.earlier = self._gradient_error
+    def end_step(self, gaps: list[Gap]) -> None:
+        """What this step's errors were, the next step may inherit."""
+        roles = by_role(gaps)
+        flipped = [gap.error for gap in roles["gradient"] if self._has_flipped(gap)]
+        self.measured &= not flipped  # The runs with noise had no such flip to grow from.
+        self.earlier = self._gradient_error = max([self._gradient_error, *flipped])
+        self._state_error = max((min(gap.error, gap.own) for gap in roles["state"]), default=0.0)
         # Training magnifies the noise from step to step. While the two sides stay much closer than
         # that, only a share of the noise counts, or it would hide a fault in a late step.
-        self._first_noise = self._first_noise or self._last_noise
-        if self._last_noise:
-            likely = max(NOISE_MARGIN * self.earlier, self._first_noise)
-            self.noise_share = min(likely / self._last_noise, 1)
+        if noise := typical(_results(roles), "noise"):
+            self._first_noise = self._first_noise or noise
+            self.noise_share = min(max(NOISE_MARGIN * self.earlier, self._first_noise) / noise, 1)
 
     def of(self, gap: Gap) -> Limit:
         if self.options.exact:
@@ -84,27 +98,51 @@ class Limits:
             return Limit(0.5, 0.5)  # Both are zero, but for NaN or Inf.
         if gap.role == "update":
             return self._of_update(gap)
-        stretch = 1.0
+        low, high = self._by_noise(gap) if self.measured else self._by_dtype(gap)
+        if gap.role == "state":
+            return Limit(low, max(high, NOISE_MARGIN * gap.own))
+        if gap.role == "output" and gap.decides:  # Evaluation reads the running statistics.
+            return Limit(
+                max(low, NOISE_MARGIN * self._state_error), max(high, LEAP * self._state_error)
+            )
+        return Limit(low, max(high, FLIP) if self._could_be_flip(gap) else high)
+
+    def _by_noise(self, gap: Gap) -> Limit:
+        noise = gap.noise
         if gap.role == "gradient":
-            stretch = max(SMALLEST_SHARE * self._rms[gap.role] / _rms(gap), 1)
-        if self.measured:
-            noise = self.noise(gap) * self.noise_share
-            floor = max(noise, self.eps * stretch)
-            least = (self.options.tolerance or 0) * stretch
-            return Limit(max(NOISE_MARGIN * floor, least), max(LEAP * floor, least))
-        # A ReLU that rounds to the other side drops a whole path of the gradient, so an error e
-        # in the forward makes one of about sqrt(e) in the backward.
-        low = self.rounding * stretch
-        high = max(LEAP * low, math.sqrt(LEAP * self.rounding) * stretch * (gap.role == "gradient"))
+            noise = self._noise_by_shape[gap.value.shape] / gap.size
+        noise = max(noise, self._typical_noise[gap.role]) * self.noise_share
+        floor = max(noise, max(self.eps, gap.eps) * self._stretch(gap))
+        least = (self.options.tolerance or 0) * self._stretch(gap)
+        return Limit(max(NOISE_MARGIN * floor, least), max(LEAP * floor, least))
+
+    def _by_dtype(self, gap: Gap) -> Limit:
+        low = Rounding.of(max(self.eps, gap.eps), self.options.tolerance).floor * self._stretch(gap)
         if gap.role == "state":
             return Limit(low, max(NOISE_MARGIN * low, LEAP * self._gradient_error))
-        # A steep softmax or a large mean magnifies rounding, which only the single calls show.
-        high = max(high, LEAP * LEAP * low * self._alike)
-        return Limit(low, max(high, LEAP * LEAP * self.earlier * stretch))
+        # A steep softmax or a large mean magnifies rounding. Where single calls are compared too,
+        # they show whether it did, and only a gross error is a fault without them.
+        high = LEAP * low * (LEAP if self._alike else 1)
+        return Limit(low, max(high, LEAP * LEAP * self.earlier * self._stretch(gap)))
 
-    def noise(self, gap: Gap) -> float:
-        kin = self._noise[gap.role, gap.value.shape] / gap.size if gap.size else 0.0
-        return max(kin if gap.role == "gradient" else gap.noise, self._noise[gap.role])
+    def _stretch(self, gap: Gap) -> float:
+        if gap.role != "gradient":
+            return 1.0
+        return max(SMALLEST_SHARE * self._typical_rms[gap.role] / _rms(gap), 1)
+
+    def _could_be_flip(self, gap: Gap) -> bool:
+        """A flip changes a few of a gradient's terms, and leaves its norm nearly as it is."""
+        keeps_norm = not gap.in_order or 2 * abs(gap.ratio - 1) < gap.error
+        return gap.role == "gradient" and self._may_flip and keeps_norm
+
+    def _has_flipped(self, gap: Gap) -> bool:
+        if not gap.size or not self._could_be_flip(gap) or self.options.exact:
+            return False
+        return (
+            (self._by_noise(gap).high if self.measured else self._by_dtype(gap).low)
+            < gap.error
+            <= FLIP
+        )
 
     def _of_update(self, gap: Gap) -> Limit:
         if self.identical:
@@ -118,20 +156,36 @@ class Limits:
 
     def common_factor(self, gaps: list[Gap]) -> float | None:
         """The factor by which these tensors are all larger in the candidate, if there is one."""
-        clear = [gap for gap in gaps if self._stands_out(gap)]
-        logs = sorted(math.log(min(max(gap.ratio, 1e-30), 1e30)) for gap in clear)
-        if not logs:
+        if not (logs := self._log_ratios(gaps)):
             return None
         centre = median(logs)
         spread = sorted(abs(each - centre) for each in logs)[3 * len(logs) // 4]
-        chance = self._gradient_error if gaps[0].role == "update" else self.earlier
-        if gaps[0].role == "update":
-            # Sketches of tensors in another order give each norm only to about a tenth.
-            chance = max(chance, median(gap.own + 0.1 * (not gap.in_order) for gap in clear))
-        elif self.measured:
-            chance = max(chance, self._noise["gradient"])
-        limit = max(self.rounding, NOISE_MARGIN * chance, NOISE_MARGIN * spread)
+        # A gradient's norm is exact, and an update's only an estimate.
+        spread *= LEAP if gaps[0].role == "gradient" else 1
+        limit = max(self.rounding, NOISE_MARGIN * max(self._chance(gaps), spread))
         return math.exp(centre) if abs(centre) > limit else None
+
+    def are_far_off(self, gradients: list[Gap], forward_differs: bool) -> bool:
+        """Whether most gradients are further off than rounding puts them in any dtype.
+
+        Behind a steep function it may turn them, but then the outputs differ too.
+        """
+        if not (logs := self._log_ratios(gradients)):
+            return False
+        error = 0.0 if forward_differs else typical(gradients)
+        limit = max(math.log(FAR_OFF), NOISE_MARGIN * self._chance(gradients))
+        return max(median(map(abs, logs)), error) > limit
+
+    def _log_ratios(self, gaps: list[Gap]) -> list[float]:
+        return [math.log(min(max(g.ratio, 1e-30), 1e30)) for g in gaps if self._stands_out(g)]
+
+    def _chance(self, gaps: list[Gap]) -> float:
+        """By how much rounding may change all these norms alike."""
+        if gaps[0].role == "gradient":
+            return max(self.earlier, self._typical_noise["gradient"] * self.noise_share)
+        # Sketches of tensors in another order give each norm only to about a tenth.
+        clear = (gap.own + 0.1 * (not gap.in_order) for gap in gaps if self._stands_out(gap))
+        return max(self._gradient_error, median(clear))
 
     def odd_updates(self, updates: list[Gap], gradients: list[Gap]) -> list[Gap]:
         """The updates that the gradients do not explain.
@@ -161,11 +215,22 @@ class Limits:
 
     def _stands_out(self, gap: Gap) -> bool:
         """Whether a tensor is more than rounding error."""
-        return LEAP * gap.own < 1 and _rms(gap) > SMALLEST_SHARE * self._rms[gap.role]
+        return LEAP * gap.own < 1 and _rms(gap) > SMALLEST_SHARE * self._typical_rms[gap.role]
 
 
-def typical(gaps: list[Gap]) -> float:
-    return median(gap.error for gap in gaps) if gaps else 0.0
+def by_role(gaps: list[Gap]) -> dict[str, list[Gap]]:
+    roles = defaultdict(list)
+    for gap in gaps:
+        roles[gap.role].append(gap)
+    return roles
+
+
+def _results(roles: dict[str, list[Gap]]) -> list[Gap]:
+    return roles["gradient"] or roles["output"] or roles["loss"]
+
+
+def typical(gaps: list[Gap], of: str = "error") -> float:
+    return median(getattr(gap, of) for gap in gaps) if gaps else 0.0
 
 
 def overall(gaps: list[Gap], of: str = "error") -> float:

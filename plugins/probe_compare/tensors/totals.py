@@ -46,7 +46,7 @@ class Totals:
         self.grades += np.bincount(grades.grade, minlength=len(GRADES))
         compared = ~np.isnan(measures.error)
         telling = compared & (measures.basis != SHAPE) & (measures.eps > 0)
-        self.comparable += int(telling.sum())
+        self.comparable += int(telling[alignment.model_start :].sum())
         self.bases.update(measures.basis[compared].tolist())
         a, b = alignment.both("dtype")
         self.dtypes.update(zip(a[compared & (a != b)], b[compared & (a != b)], strict=True))

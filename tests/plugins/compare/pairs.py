@@ -229,6 +229,8 @@ def loop(words):
     inputs, targets = torch.randn(2, 120, 8, 8)
     if "dropout" in words:
         model.insert(1, nn.Dropout(0.1))
+    if "other_masks" in words:
+        torch.manual_seed(1)
     if "wrong_layer" in words:
         model[1] = nn.Softsign()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
@@ -238,6 +240,23 @@ def loop(words):
         learn(model, optimizer, inputs[step], targets[step], words)
         if "average" in words:
             average.mul_(0.999).add_(model[0].weight.detach(), alpha=0.001)
+
+
+def normalised(words):
+    """Adam walks the bias before the norm at random, and the running mean follows that bias."""
+    torch.manual_seed(0)
+    norm = nn.BatchNorm1d(16, momentum=0.2 if "momentum" in words else 0.1)
+    model = nn.Sequential(nn.Linear(8, 16), norm, nn.Tanh(), nn.Linear(16, 4))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    for x, y in torch.randn(4, 2, 32, 8):
+        with torch.autocast("cpu", enabled="bf16" in words):
+            hidden = model(x / 3 * 3 if "rounded" in words else x)
+        F.mse_loss(hidden.float(), y[:, :4]).backward()
+        optimizer.step()
+        if "never_zeroed" not in words:
+            optimizer.zero_grad()
+    with torch.no_grad():
+        model.eval()(x)
 
 
 def learn(model, optimizer, x, y, words):

@@ -97,6 +97,25 @@ def test_other_tokens_in_other_portions_are_not_comparable(record, compare):
     assert "not comparable: their models were given other inputs" in analysis.failure
 
 
+def test_dropout_in_other_portions_is_not_comparable(record, compare):
+    runs = (record("loop", each, "mix") for each in ("dropout", "dropout accumulate other_masks"))
+    assert "the dropout in 1 draws other masks" in compare(*runs).failure
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("rounded", []),
+        ("momentum", [("divergence", "1", 1)]),
+        ("never_zeroed bf16", [("divergence", "3", 1)]),
+    ],
+)
+def test_what_no_call_shows_is_judged_by_the_outcome(record, compare, vary, words, expected):
+    runs = record("normalised"), record("normalised", words)
+    for analysis in vary("normalised", "", words, "L0"), compare(*runs):
+        assert [(each.kind, each.module, each.step) for each in analysis.high] == expected
+
+
 def resumable(task, first, forget=False):
     """Steps from `first` to 3 are recorded, and those before them are not."""
     torch.manual_seed(0)
