@@ -16,6 +16,8 @@ def combine(run: Run, tracer: Analysis) -> Analysis:
     reported = [each for each in run.reported if each.task != TRACER]
     own = [each for each in reported if each.kind != "replayed"]
     traced = [each for each in tracer.findings if each.kind in ("origin", "received")]
+    lesser = [each for each in tracer.findings if _is_worth_showing(each)]
+    _prefer_birth_to_data(traced, lesser)
     for replayed in (each for each in reported if each.kind == "replayed"):
         for finding in traced:
             if finding.rank == replayed.rank:
@@ -24,13 +26,33 @@ def combine(run: Run, tracer: Analysis) -> Analysis:
         # The other ranks got the bad gradients from that one, so their own replays were clean.
         origins = {each.rank for each in traced}
         own = [each for each in own if each.kind != "unreproduced" or each.rank in origins]
-    findings = [replace(each, task="guard") for each in traced] + _merged(own)
+    findings = [replace(each, task="guard") for each in traced + lesser] + _merged(own)
     for finding in findings:
         _add_command(finding, run)
     notes = [
         note for each in run.members.values() for p in each.processes for note in p.state.notes
     ]
     return Analysis(findings, charts(run, findings), notes, _summary(run))
+
+
+def _is_worth_showing(finding: Finding) -> bool:
+    """A replay may end before a GradScaler's skip, so a gradient's fate in it means nothing."""
+    is_lesser = finding.kind not in ("origin", "received") and finding.reaches("medium")
+    return is_lesser and finding.phase in ("forward", "data")
+
+
+def _prefer_birth_to_data(traced: list[Finding], lesser: list[Finding]) -> None:
+    """A value from an earlier round looks like data. An earlier replay may have seen it born."""
+    if not traced or traced[0].phase != "data":
+        return
+    data = traced[0]
+    for birth in lesser:
+        is_open = birth.kind == "absorbed" and "absorbed_by" not in birth.details
+        if is_open and (birth.rank, birth.step, birth.phase) == (data.rank, data.step, "forward"):
+            birth.severity, birth.kind = data.severity, data.kind
+            birth.message = f"{birth.op} made a NaN or Inf, and it reached {data.details['sink']}."
+            traced[0] = lesser.pop(lesser.index(birth))
+            return
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:

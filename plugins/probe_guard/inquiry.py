@@ -82,7 +82,8 @@ class Inquiry:
         """Whether the tracer saw the same bad values, and found that they do no harm."""
         if any(each.is_certain for each in case.suspects) or case.crash:
             return False
-        return outcome.error is None and case.is_bad_in(outcome)
+        are_unused = all(each.role == "scalar" for each in case.suspects)
+        return outcome.error is None and (are_unused or case.is_bad_in(outcome))
 
     def _accept(self, case: Case) -> None:
         for suspect in case.suspects:

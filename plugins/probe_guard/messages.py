@@ -15,6 +15,7 @@ _SUBJECTS = {
     "weight": "A weight",
     "buffer": "A buffer",
     "output": "A model's output",
+    "scalar": "A loss or metric that no backward used",
     "number": "A number that the script read",
 }
 _PHASES = {"gradient": "backward", "weight": "optimizer"}

@@ -15,8 +15,8 @@ from probe_guard.inquiry import Inquiry
 from probe_guard.options import Options
 from probe_guard.ranks import any_rank, is_sharded
 from probe_guard.scan import values_of
-from probe_guard.suspects import Screen, Suspect
-from probe_runner.observing import Session, Update, tensors_in
+from probe_guard.suspects import Role, Screen, Suspect
+from probe_runner.observing import Session, Update, tensors_in, unobserved
 from probe_runner.plugin import Finding
 
 # A GradScaler skips a step now and then. This many in a row are worth a replay.
@@ -26,6 +26,7 @@ HISTORY_SECONDS = 30
 
 
 class _Output(NamedTuple):
+    role: Role
     key: Hashable
     norm: torch.Tensor
     awaits_backward: bool
@@ -58,7 +59,7 @@ class Guard:
         self._losses: list[torch.Tensor] = []
         self._outputs: list[_Output] = []
         self._clipped_norm: torch.Tensor | None = None
-        self._has_gradients = self._trains = False
+        self._has_gradients = False
         self._checked: set[int] = set()
         self._past_update: PastUpdate | None = None
         self._skips = self._applied = 0
@@ -67,7 +68,6 @@ class Guard:
         self._recorded_step = -1
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
-        self._trains = True
         # A loss may mask what an output holds, so from here on the loss speaks for the outputs.
         self._outputs = [each for each in self._outputs if not each.awaits_backward]
         self._losses += losses_of(roots)
@@ -88,12 +88,18 @@ class Guard:
 
     def model_returned(self, model: Any, result: Any) -> None:
         awaits_backward = torch.is_grad_enabled()
-        if awaits_backward and self._trains:
-            return
         outputs = [each for each in map(values_of, tensors_in(result)) if each is not None]
         for index, norm in enumerate(self._session.readings.begin_norms(outputs[:MAX_OUTPUTS])):
-            self._outputs.append(_Output((id(model), index), norm, awaits_backward))
+            self._outputs.append(_Output("output", (id(model), index), norm, awaits_backward))
         self._session.count_observed()
+
+    def tested(self, scalar: torch.Tensor) -> None:
+        self._watch_scalar("tested", scalar)
+
+    def _watch_scalar(self, key: Hashable, scalar: torch.Tensor) -> None:
+        if (values := values_of(scalar)) is not None and not values.dim():
+            with unobserved():
+                self._outputs.append(_Output("scalar", key, values.clone(), False))
 
     def bad_number_read(self, value: float) -> None:
         key = self._session.site()[:2]
@@ -106,10 +112,15 @@ class Guard:
 
     def after_update(self, update: Update) -> None:
         self._checked.discard(id(update.optimizer))
+        self._losses, self._has_gradients = [], False  # LBFGS has gone on to other weights.
         if not update.skipped:
             self._past_update = PastUpdate(self._taping.place, update.step)
 
     def tape_ends(self) -> None:
+        tape = self._taping.tape
+        # With no backward, a loss would be seen only when its sum over many rounds is read.
+        for entry, scalar in tape.live_scalars() if self._outputs and not tape.has_backward else ():
+            self._watch_scalar(entry.name, scalar)
         if self._losses or self._outputs or self._has_gradients:
             self._check()
 
@@ -149,9 +160,7 @@ class Guard:
         check = self._screen.check(case.weights, graded, case.tape.buffers(), scalars)
         losses, outputs = check.numbers["losses"], check.numbers["outputs"]
         suspects = [Suspect("loss", "loss", each) for each in losses]
-        suspects += [
-            Suspect("output", o.key, n) for o, n in zip(self._outputs, outputs, strict=True)
-        ]
+        suspects += [Suspect(o.role, o.key, n) for o, n in zip(self._outputs, outputs, strict=True)]
         case.suspects = check.suspects + [
             s for s in suspects if self._screen.is_new(s.key, s.value)
         ]

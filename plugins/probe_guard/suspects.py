@@ -10,7 +10,7 @@ import torch
 from probe_guard.scan import values_of, worst
 from probe_runner.observing import Session
 
-Role = Literal["weight", "loss", "gradient", "buffer", "output", "number"]
+Role = Literal["weight", "loss", "gradient", "buffer", "output", "number", "scalar"]
 
 
 @dataclass

@@ -71,7 +71,7 @@ def _may_communicate(kernel: Any) -> bool:
 _written_arguments = cache(written_arguments)
 
 
-def _written_tensors(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def written_tensors(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     places = _written_arguments(kernel)
     return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
 
@@ -95,7 +95,7 @@ class Guard(TorchDispatchMode):
         kwargs = kwargs or {}
         if _may_communicate(func):
             self._refuse("it may communicate")
-        written = _written_tensors(func, args, kwargs)
+        written = written_tensors(func, args, kwargs)
         if any(memory_of(tensor) not in self._own for tensor in written):
             self._refuse("it writes to a tensor that is not an argument")
         if torch.Tag.nondeterministic_seeded in func.tags:

@@ -17,6 +17,8 @@ from probe_runner.taping.recorder import Recorder
 
 Function = Callable[..., Any]
 
+_CLIPPING = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm")
+
 
 class Boundaries:
     def __init__(self, recorder: Recorder) -> None:
@@ -27,10 +29,11 @@ class Boundaries:
         wrap_custom_functions(undo, self._custom_function)
         wrap(undo, nn.Module, "zero_grad", self._clearing)
         wrap(undo, torch.optim.Optimizer, "zero_grad", self._clearing)
-        wrap(undo, nn.utils, "clip_grad_norm_", self._clipping)
-        wrap(undo, nn.utils, "clip_grad_value_", self._clipping)
-        wrap(undo, nn.utils, "clip_grads_with_norm_", self._clipping)
-        wrap(undo, nn.utils, "get_total_norm", self._clipping)
+        for name in _CLIPPING:
+            wrap(undo, nn.utils, name, self._clipping)
+            # Pickle looks a function up by these two, and must find the wrapper itself.
+            vars(nn.utils)[name].__module__ = nn.utils.__name__
+            vars(nn.utils)[name].__qualname__ = name
         wrap(undo, torch.amp.GradScaler, "scale", self._scaling)
         wrap(undo, torch.amp.GradScaler, "unscale_", self._untaped)
         wrap(undo, torch.amp.GradScaler, "update", self._untaped)

@@ -156,4 +156,5 @@ def _operations() -> dict[str, Any]:
     utils = torch.nn.utils
     chores: list[Any] = [utils.clip_grad_norm_, utils.clip_grad_value_, utils.clip_grads_with_norm_]
     chores += [utils.get_total_norm, torch.nn.Module.zero_grad, torch.optim.Optimizer.zero_grad]
-    return {name_of(each): each for each in (*functions, *chores)}
+    named = {name_of(inspect.unwrap(each)): each for each in chores}
+    return named | {name_of(each): each for each in functions}

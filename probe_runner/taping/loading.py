@@ -1,6 +1,7 @@
 """Reads a capsule into the models that the script has built."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from probe_runner.taping.cast import Cast, model_of
 from probe_runner.taping.codec import Decoder, name_of
 from probe_runner.taping.model_state import ModelState, StoredState
 from probe_runner.taping.saving import fingerprint
+from probe_runner.taping.statements import Statement
 from probe_runner.taping.tape import Attribute, Entry, Held, Made, Tape, is_data_object
 from probe_runner.tensors.access import readable
 
@@ -47,9 +49,12 @@ class CapsuleReader:
             "optimizer": self._optimizer,
         }
         self._decode = Decoder(tags, _things_used(live), self._device)
+        self._check_shapes()
 
     def load_weights(self) -> None:
-        self._check_shapes()
+        frozen = set(self.stored["frozen"])
+        for name in self.stored["shapes"]:  # The script may freeze or thaw layers as it goes.
+            self._cast.weights[name].requires_grad_(name not in frozen)
         for name, stored in self.stored["weights"].items():
             target, values = readable(self._cast.weights[name]), self._tensor(stored)
             if target is None or target.shape != values.shape:
@@ -82,9 +87,11 @@ class CapsuleReader:
                 weight = self._cast.weights[name]
                 optimizer.state[weight] = {k: _like(weight, value) for k, value in state.items()}
 
-    def entries(self) -> list[tuple[Entry, str]]:
+    def entries(self) -> list[tuple[Entry, Statement]]:
         """Each with the statement that made it."""
-        return [(self._entry(each), each["statement"]) for each in self.stored["entries"]]
+        return [
+            (self._entry(each), Statement(*each["statement"])) for each in self.stored["entries"]
+        ]
 
     def _entry(self, stored: dict[str, Any]) -> Entry:
         func = self._decode(stored["func"])
@@ -97,7 +104,7 @@ class CapsuleReader:
             self._decode(stored["autocast"]),
         )
         entry.writes, entry.is_compiled, entry.trains = stored["flags"]
-        entry.results = [each and self._reference(each) for each in stored["results"]]
+        entry.results = [each and self._result(*each) for each in stored["results"]]
         entry.states = [self._state(*each) for each in stored["states"]]
         if stored["random"]:
             entry.random = self._random(self._decode(stored["random"]), entry)
@@ -116,6 +123,11 @@ class CapsuleReader:
         generators = [each for model in models for each in model.generators()]
         devices = {each.device for each in self._cast.weights.values()}
         return RandomState(devices, generators, python_and_numpy=True).with_states(states)
+
+    def _result(self, number: int, shape: list[int], dtype: Any) -> Made:
+        made = self._reference(number)
+        made.form = tuple(shape), self._decode(dtype)
+        return made
 
     def _reference(self, number: int) -> Made:
         return self._made.setdefault(number, Made())
@@ -183,7 +195,7 @@ def _things_used(live: Tape) -> dict[str, Any]:
         seen.add(id(value))
         if isinstance(value, list | tuple):
             pending += value
-        elif hasattr(value, "keys") and hasattr(value, "values") and not isinstance(value, type):
+        elif isinstance(value, Mapping):
             pending += value.values()
         elif is_data_object(value):
             pending += vars(value).values()

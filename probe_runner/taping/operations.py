@@ -32,6 +32,7 @@ class _Facts(NamedTuple):
     random: bool
     unrepeatable: bool
     communicates: bool
+    tests: bool
 
 
 class _FactsByFunction(dict[Any, _Facts]):
@@ -46,7 +47,7 @@ class _FactsByFunction(dict[Any, _Facts]):
             info.random or "attention" in name,
             communicates or info.role == "allocate" or name in ("set_", "__setstate__"),
         )
-        self[func] = _Facts(not any(special), *special, communicates)
+        self[func] = _Facts(not any(special), *special, communicates, name in ("isfinite", "isnan"))
         return self[func]
 
 
@@ -70,6 +71,8 @@ class Operations(TorchFunctionMode):
         except Exception:  # A NaN may be the cause, so a replay must raise this too.
             self._tracker.guarded(self._recorder.open_entry, "op", func, args, kwargs)
             raise
+        if facts.tests and args and isinstance(args[0], torch.Tensor) and not args[0].dim():
+            self._recorder.notify(self._recorder.listener.tested, args[0])
         if not _holds_tensors(result):
             self._returned_no_tensor(func, args, result)
         elif not (args and result is args[0] or self._recorder.tape.made(result)):

@@ -14,14 +14,15 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_runner.capture.events import Update
 from probe_runner.capture.module_paths import unwrapped, wrapped_child
 from probe_runner.capture.patches import wrap
 from probe_runner.capture.sites import Frame
 from probe_runner.capture.tracker import Tracker
+from probe_runner.replay.isolation import memory_of
 from probe_runner.replay.rng import RandomState
+from probe_runner.replay.undoing import UndoableWrites
 from probe_runner.results.findings import Finding
 from probe_runner.taping.model_state import ModelState
 from probe_runner.taping.tape import (
@@ -87,7 +88,9 @@ class Player:
         self._tracker = tracker
         self._compiled = compiled
         self._trains = False
-        self._alone = alone and tracker.world.size > 1
+        # torch.compile would not run under the mode, and FSDP's own buffers must not be put back.
+        is_undoable = alone and not compiled
+        self._writes = UndoableWrites(tracker.world.size > 1) if is_undoable else None
         self._values: dict[Any, Any] = dict(inputs or {})
 
     @contextlib.contextmanager
@@ -104,6 +107,10 @@ class Player:
             for entry in entries:
                 if entry.random is not None:
                     stack.callback(entry.random.as_of_now().restore)
+            stack.enter_context(_versions_kept(weights))
+            stack.callback(_set_data, weights, [each.data for each in weights])
+            if self._writes is not None:
+                stack.callback(self._writes.undo)
             stack.callback(_set_gradients, weights, gradients)
             _set_gradients(weights, itertools.repeat(None))
             yield
@@ -145,8 +152,8 @@ class Player:
             warnings.simplefilter("ignore")  # The script has shown them already.
             if not self._compiled and "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            if self._alone and not self._compiled:
-                stack.enter_context(_NoCollectives())
+            if self._writes is not None:
+                stack.enter_context(self._writes)
             wrap(stack, torch.autograd, "_engine_run_backward", self._noting_losses)
             for optimizer in self._tracker.optimizers_in_use():
                 stack.enter_context(_replaced(optimizer, step=_stop_at_update))
@@ -245,8 +252,12 @@ class Player:
         tracker.thread.optimizing = True
         try:
             tracker.guarded(tracker.bus.announce_update, update)
+            step = inspect.unwrap(type(optimizer).step)
+            # LBFGS insists on a closure. One that only returns the loss makes it stop early.
+            closure = inspect.signature(step).parameters.get("closure")
+            needs_closure = closure is not None and closure.default is closure.empty
             with torch.no_grad():
-                self.call(stack, inspect.unwrap(type(optimizer).step), optimizer)
+                self.call(stack, step, optimizer, *[lambda: torch.zeros(())] * needs_closure)
             tracker.guarded(tracker.announce, tracker.bus.after_update, update)
         except Exception as error:
             self.outcome.error = self.outcome.error or error.with_traceback(None)
@@ -284,6 +295,8 @@ class Player:
                 weight.grad = gradient
             if optimizer is not None:
                 undo.enter_context(_narrowed(optimizer, weight, start))
+            if self._writes is not None:  # An optimizer may keep its own list of the weights.
+                undo.enter_context(self._writes)
 
         undo = contextlib.ExitStack()
         try:
@@ -310,6 +323,20 @@ def _are_finite(tensors: Iterable[torch.Tensor]) -> bool:
 def _fresh(held: Held) -> torch.Tensor:
     tensor = held.tensor if held.copy is None else held.copy.clone()
     return tensor.detach().requires_grad_() if held.has_graph else tensor
+
+
+def _versions_kept(weights: list[torch.Tensor]) -> Any:
+    """A graph of the script's may have saved a weight, and would refuse one that was written."""
+    return torch.autograd._unsafe_preserve_version_counter(
+        tuple(each for each in weights if not each.is_inference())
+    )
+
+
+def _set_data(weights: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    """Take back `weight.data = ...`, which no kernel shows."""
+    for weight, value in zip(weights, values, strict=True):
+        if type(weight) is nn.Parameter and memory_of(weight) != memory_of(value):
+            weight.data = value
 
 
 def _set_gradients(weights: list[torch.Tensor], gradients: Iterable[Any]) -> None:
@@ -360,16 +387,3 @@ def _autocasting(wanted: Autocast) -> Iterator[None]:
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
         yield
-
-
-class _NoCollectives(TorchDispatchMode):
-    """A collective of one rank's replay would pair with another rank's next one."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise RuntimeError("it needs the other ranks, which went on")
-        return func(*args, **(kwargs or {}))
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's wrapper would import dynamo, which takes seconds.

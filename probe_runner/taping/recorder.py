@@ -39,6 +39,9 @@ class Listener(Protocol):
         """Compiled code may be about to update the weights, and will send no event for that."""
 
     def model_returned(self, model: Any, result: Any) -> None: ...
+    def tested(self, scalar: torch.Tensor) -> None:
+        """The script asks whether this is finite, and may skip the step if it is not."""
+
     def clipped(self, norm: torch.Tensor) -> None: ...
     def bad_number_read(self, value: float) -> None: ...
 
@@ -66,6 +69,7 @@ class Recorder:
         # Whether each compiled function, by its id, may hold an optimizer's step.
         self._updates: dict[int, bool] = {}
         self._may_update = False
+        self._repeats = 0
         self._tidy_at = _TIDY_EVERY
 
     def is_taping(self) -> bool:
@@ -88,9 +92,11 @@ class Recorder:
 
     def cut(self) -> None:
         """Begin the next tape. With several optimizers, a forward may outlive an update."""
-        several = len(self._tracker.clock.optimizers) > 1
-        self.tape = self.tape.carried_over() if several else Tape()
+        clock = self._tracker.clock
+        count = len(clock.optimizers)
+        self.tape = self.tape.carried_over(clock.step - count) if count > 1 else Tape()
         self._called.clear()
+        self._repeats = 0
         self._tidy_at = _TIDY_EVERY
 
     def step_ends(self) -> None:
@@ -148,10 +154,9 @@ class Recorder:
     def whole(self, kind: Kind, func: Any, invoke: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run `invoke` with the mode off, and tape it as one call of `func`."""
         is_model = kind in ("model", "compiled")
-        trains = self.tape.has_graph or self.tape.has_backward
-        if is_model and id(func) in self._called and not trains:
-            self.notify(self.listener.tape_ends)  # The next round of an inference loop.
-            self._tracker.guarded(self.cut)
+        if is_model and id(func) in self._called and self._tracker.guarded(self._round_is_over):
+            self.notify(self.listener.tape_ends)
+            self._tracker.guarded(self._begin_round)
         may_update = kind == "compiled" and self._updates.get(id(func), True)
         if may_update and self.tape.has_backward and not self.tape.has_graph:
             self.notify(self.listener.gradients_ready)
@@ -171,6 +176,21 @@ class Recorder:
         if may_update and tape.has_backward:
             self._tracker.guarded(self._notice_update, func, before)
         return result
+
+    def _round_is_over(self) -> bool:
+        """Whether this further call of a model begins the next round of a loop with no backward."""
+        tape = self.tape
+        if tape.has_backward or not tape.has_graph:
+            return not tape.has_backward
+        # It may be an evaluation without no_grad, or a recurrent cell. Telling them apart walks
+        # the tape, so that is done ever more rarely.
+        self._repeats += 1
+        return self._repeats.bit_count() == 1 and tape.first_model_is_dead()
+
+    def _begin_round(self) -> None:
+        tape = self.tape.next_round()
+        self.cut()
+        self.tape = tape
 
     def _write_counts(self) -> list[tuple[Any, list[int | None]]]:
         optimizers = self._tracker.optimizers_in_use()

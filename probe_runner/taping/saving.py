@@ -16,7 +16,7 @@ from probe_runner.store import capsules
 from probe_runner.taping.cast import Cast, model_of
 from probe_runner.taping.codec import Encoder
 from probe_runner.taping.player import Player
-from probe_runner.taping.splicing import code_digest, statement_at, statements_in
+from probe_runner.taping.statements import code_digest, digests_in, statement_at
 from probe_runner.taping.tape import MAX_COPIED_BYTES, Attribute, Entry, Held, Made, Tape, mapped
 from probe_runner.tensors.access import readable
 
@@ -73,9 +73,10 @@ class CapsuleWriter:
             "inputs": self._inputs,
             "shapes": shapes,
             "weights": values,
+            "frozen": list(frozen),
             "fingerprints": {k: fingerprint(w) for k, w in frozen.items() if k not in values},
             "optimizer_state": self._optimizer_state(weights),
-            "statements": {Path(file).name: sorted(statements_in(file)) for file in sorted(files)},
+            "statements": {Path(file).name: sorted(digests_in(file)) for file in sorted(files)},
             "code": code_digest(entries),
             "left_out": self.left_out,
         }
@@ -85,15 +86,19 @@ class CapsuleWriter:
             "kind": entry.kind,
             "func": self._encode(entry.func),
             "arguments": self._encode(entry.arguments),
-            "results": [each and self._number(each) for each in entry.results],
+            "results": [each and self._result(each) for each in entry.results],
             "stack": [list(each) for each in entry.stack],
-            "statement": statement_at(entry.stack),
+            "statement": list(statement_at(entry.stack)),
             "grad_enabled": entry.grad_enabled,
             "autocast": self._encode(entry.autocast),
             "flags": [entry.writes, entry.is_compiled, entry.trains],
             "random": entry.random and self._encode(_portable(entry.random.states())),
             "states": [self._state(each) for each in entry.states if self._has_name(each.model)],
         }
+
+    def _result(self, made: Made) -> list[Any]:
+        shape, dtype = made.form or ((), None)
+        return [self._number(made), list(shape), self._encode(dtype)]
 
     def _has_name(self, model: nn.Module) -> bool:
         return id(model) in self._cast.names

@@ -6,20 +6,19 @@ the script's own first step, and the calls of statements that were edited are ta
 Every other call stays as it was saved, with the numbers and branches of the step that failed.
 """
 
-import ast
 import difflib
 import itertools
-import linecache
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
+import numpy as np
 
-from probe_runner.capture.sites import Frame
-from probe_runner.capture.user_files import is_installed
+from probe_runner.taping.statements import Statement, digests_in, statement_at
 from probe_runner.taping.tape import Entry, Held, Made, mapped, needed_for
+from probe_runner.tensors.nested import map_leaves
 
 
 class _Row(NamedTuple):
@@ -30,60 +29,17 @@ class _Row(NamedTuple):
     is_live: bool = False
 
 
-def statement_at(stack: Sequence[Frame]) -> str:
-    """A hash of the statement that made a call. Comments and layout do not change it."""
-    return _statements(stack[0][0]).get(stack[0][1], "") if stack else ""
-
-
-def statements_in(file: str) -> set[str]:
-    return set(_statements(file).values())
-
-
-def code_digest(entries: list[Entry]) -> dict[str, str]:
-    """A hash of each of the user's own files that the step's calls and models come from."""
-    kinds = {type(m) for each in entries for state in each.states for m in state.model.modules()}
-    functions = [getattr(each.forward, "__code__", None) for each in kinds]
-    files = {frame[0] for each in entries for frame in each.stack}
-    files |= {code.co_filename for code in functions if code is not None}
-    own = sorted(each for each in files if not is_installed(each))
-    texts = {Path(file).name: "".join(sorted(statements_in(file))) for file in own}
-    return {name: xxhash.xxh3_64_hexdigest(text.encode()) for name, text in texts.items()}
-
-
-def _statements(file: str) -> dict[int, str]:
-    linecache.checkcache(file)
-    return _statements_by_line("".join(linecache.getlines(file)))
-
-
-@lru_cache(maxsize=64)
-def _statements_by_line(source: str) -> dict[int, str]:
-    by_line: dict[int, str] = {}
-    try:
-        nodes = [each for each in ast.walk(ast.parse(source)) if isinstance(each, ast.stmt)]
-    except SyntaxError:  # The file was edited while the run went on.
-        return by_line
-    for node in nodes:
-        text = ast.unparse(node)
-        body = getattr(node, "body", None)
-        if body:  # Only the head of a loop, a condition or a definition.
-            text, last = text.partition("\n")[0], max(node.lineno, body[0].lineno - 1)
-        else:
-            last = node.end_lineno or node.lineno
-        for line in range(node.lineno, last + 1):
-            by_line[line] = xxhash.xxh3_64_hexdigest((by_line.get(line, "") + text).encode())[:10]
-    return by_line
-
-
 class Splice:
     """`entries` is the result.
 
     `edited` are its calls that come from the current code. `outdated` are the saved ones whose
     statement is gone, but which the script's first step gave nothing to replace with.
+    `unsure` are edited ones with a tensor or number of the first step that nothing saved matches.
     """
 
     def __init__(
         self,
-        saved: list[tuple[Entry, str]],
+        saved: list[tuple[Entry, Statement]],
         saved_statements: Mapping[str, list[str]],
         live: list[Entry],
     ) -> None:
@@ -99,32 +55,40 @@ class Splice:
         self._as_saved: dict[Any, Any] = {}
         self._successor: dict[Any, Any] = {}
         self._statement_results: dict[Any, Any] = {}
+        self._stretches: list[tuple[list[Entry], list[Entry]]] = []
+        self._numbers: dict[Entry, list[Any]] = {}
+        self._doubtful: set[Entry] = set()
         rows = list(self._aligned([each for each, _ in saved], live))
         self._match_tensors(rows)
+        self._match_numbers(rows)
         built = {self._built(row): row for row in rows}
         self.entries = self._needed(built)
         rows = [built[each] for each in self.entries]
         self.edited = [row.live for row in rows if row.is_live and row.live in self._new]
+        self.unsure = [each for each in self.edited if each in self._doubtful]
         self.outdated = [row.saved for row in rows if not row.is_live and row.saved in self._gone]
 
     def _statements_now(self, entry: Entry) -> set[str]:
-        return statements_in(self._files.get(_file_name(entry), entry.stack[0][0]))
+        return digests_in(self._files.get(_file_name(entry), entry.stack[0][0]))
 
     def _is_gone(self, entry: Entry) -> bool:
-        now = self._statements_now(entry) if self._statement[entry] else None
-        return bool(now and self._statement[entry] not in now)
+        digest = self._statement[entry].digest
+        now = self._statements_now(entry) if digest else None
+        return bool(now and digest not in now)
 
     def _is_new(self, entry: Entry) -> bool:
         """A file that the saved step did not use counts as new if an edited statement calls it."""
         for frame in entry.stack:
             known = self._saved_statements.get(Path(frame[0]).name)
             if known is not None:
-                statement = statement_at([frame])
+                statement = statement_at([frame]).digest
                 return bool(statement) and statement not in known
         return False
 
     def _aligned(self, saved: list[Entry], live: list[Entry]) -> Iterator[_Row]:
-        old, now = ([(each.name, self._statement[each]) for each in side] for side in (saved, live))
+        old, now = (
+            [(each.name, self._statement[each].digest) for each in side] for side in (saved, live)
+        )
         for tag, a, b, c, d in difflib.SequenceMatcher(None, old, now, False).get_opcodes():
             if tag == "equal":
                 yield from map(_Row, saved[a:b], live[c:d])
@@ -142,6 +106,7 @@ class Splice:
                 if new:
                     results = zip(stretch[-1].results, new[-1].results, strict=False)
                     self._statement_results.update(results)
+                    self._stretches.append((stretch.copy(), new))
                     yield from (_Row(_namesake(each, stretch), each, True) for each in before + new)
                     live = live[len(before) + len(new) :]
         yield from (_Row(None, each, True) for each in live)
@@ -159,10 +124,63 @@ class Splice:
         self._successor = self._statement_results | self._successor
         for saved, live in same:
             for old, current in zip(saved.results, live.results, strict=False):
-                self._as_saved.setdefault(current, old)
+                # A write to a held tensor has no result of its own.
+                self._as_saved.setdefault(current, old or next(iter(saved.references()), None))
         for old, current in (each for pair in pairs for each in _argument_pairs(*pair[:2])):
-            if old not in self._stale:
+            if old not in self._stale and _likeness(old, current):
                 self._as_saved.setdefault(current, old)
+        for gone, new in self._stretches:
+            self._match_inputs(gone, new)
+        for entry in self._new:
+            unmatched = [each for each in self._inputs([entry]) if each not in self._as_saved]
+            if any(each.form and each.form[0] for each in unmatched):
+                self._doubtful.add(entry)
+
+    def _inputs(self, entries: list[Entry]) -> list[Any]:
+        """The data that these edited calls take from unchanged code."""
+        used = dict.fromkeys(each for entry in entries for each in entry.references())
+        data = [each for each in used if not (isinstance(each, Held) and each.is_weight)]
+        return [each for each in data if each not in self._fresh and each not in self._stale]
+
+    def _match_inputs(self, gone: list[Entry], new: list[Entry]) -> None:
+        """A tensor that only the edited statement uses is known by its shape and dtype alone."""
+        taken = [self._as_saved.get(each) for each in self._inputs(new)]
+        spare = [each for each in self._inputs(gone) if each not in taken]
+        for current in self._inputs(new):
+            old = max(spare, key=partial(_likeness, current), default=None)
+            if current not in self._as_saved and old is not None and _likeness(current, old):
+                self._as_saved[current] = old
+                spare.remove(old)
+
+    def _match_numbers(self, rows: list[_Row]) -> None:
+        """A number that a statement does not spell out is a variable, and gets its saved value."""
+        namesakes = {row.live: row.saved for row in rows if row.is_live}
+        for gone, new in self._stretches:
+            spare, waiting = dict.fromkeys(gone), []
+            for entry in new:
+                saved, numbers = namesakes[entry], _numbers_of(entry)
+                self._numbers[entry] = numbers
+                if saved is not None and len(_numbers_of(saved)) == len(numbers):
+                    del spare[saved]
+                    self._numbers[entry] = self._merged_numbers(saved, entry)
+                else:
+                    waiting += [(entry, at) for at in self._variables(entry)]
+            values = [_numbers_of(each)[at] for each in spare for at in self._variables(each)]
+            if len(values) == len(waiting):
+                for (entry, at), value in zip(waiting, values, strict=True):
+                    self._numbers[entry][at] = value
+            elif values:
+                self._doubtful.update(entry for entry, _ in waiting)
+
+    def _variables(self, entry: Entry) -> list[int]:
+        spells = self._statement[entry].spells
+        return [at for at, number in enumerate(_numbers_of(entry)) if not spells(number)]
+
+    def _merged_numbers(self, saved: Entry, live: Entry) -> list[Any]:
+        """A variable's value in the first step may by chance be written in the statement too."""
+        was, now = self._statement[saved].spells, self._statement[live].spells
+        pairs = zip(_numbers_of(saved), _numbers_of(live), strict=True)
+        return [new if was(old) or now(new) and not was(new) else old for old, new in pairs]
 
     def _was_deleted(self, entry: Entry) -> bool:
         """If its file has new statements, it may rather have been edited in a branch."""
@@ -203,15 +221,13 @@ class Splice:
         return entry
 
     def _taken(self, live: Entry, saved: Entry | None) -> Entry:
-        entry = live.with_arguments(mapped(live.arguments, self._from_first_step))
+        arguments = live.arguments
+        if values := self._numbers.get(live):
+            saved_values = iter(values)
+            arguments = _with_numbers(live, lambda _: next(saved_values)), *arguments[1:]
+        entry = live.with_arguments(mapped(arguments, self._from_first_step))
         entry.states = saved.states if saved else ()
         entry.random = saved.random if saved else live.random
-        # The first step's index would pick the first step's batch.
-        if saved and saved.picks and len(saved.references()) == len(entry.references()) == 1:
-            entry.arguments = (
-                (entry.references()[0], *saved.arguments[0][1:]),
-                *saved.arguments[1:],
-            )
         return entry
 
     def _from_first_step(self, value: Any) -> Any:
@@ -237,8 +253,9 @@ def _file_name(entry: Entry) -> str:
 
 
 def _namesake(entry: Entry, others: list[Entry]) -> Entry | None:
-    """Take the first call of the same function out of `others`."""
-    found = next((each for each in others if each.name == entry.name), None)
+    """Take the call of the same function that is most like `entry` out of `others`."""
+    candidates = [each for each in others if each.name == entry.name]
+    found = max(candidates, key=partial(_likeness_of_calls, entry), default=None)
     if found is not None:
         others.remove(found)
     return found
@@ -247,3 +264,35 @@ def _namesake(entry: Entry, others: list[Entry]) -> Entry | None:
 def _argument_pairs(saved: Entry, live: Entry) -> list[tuple[Any, Any]]:
     old, current = saved.references(), live.references()
     return list(zip(old, current, strict=True)) if len(old) == len(current) else []
+
+
+def _likeness_of_calls(first: Entry, second: Entry) -> int:
+    return sum(itertools.starmap(_likeness, _argument_pairs(first, second)))
+
+
+def _likeness(first: Made | Held, second: Made | Held) -> int:
+    """0 if one tensor cannot stand for the other. Sizes may change from batch to batch."""
+    if first.form is None or second.form is None:
+        return 0
+    (shape, dtype), (other_shape, other_dtype) = first.form, second.form
+    if len(shape) != len(other_shape) or dtype.is_floating_point != other_dtype.is_floating_point:
+        return 0
+    return 1 + (dtype == other_dtype) + sum(map(operator.eq, shape, other_shape))
+
+
+def _numbers_of(entry: Entry) -> list[Any]:
+    found: list[Any] = []
+    _with_numbers(entry, found.append)
+    return found
+
+
+def _with_numbers(entry: Entry, change: Callable[[Any], Any]) -> Any:
+    """The entry's positional arguments, with `change` applied to each number or NumPy array."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, slice):
+            return slice(visit(value.start), visit(value.stop), visit(value.step))
+        is_number = isinstance(value, int | float | np.number | np.ndarray)
+        return change(value) if is_number and not isinstance(value, bool) else value
+
+    return map_leaves(entry.arguments[0], visit)

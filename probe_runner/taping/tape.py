@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -19,6 +20,9 @@ from probe_runner.tensors.access import unobserved
 from probe_runner.tensors.nested import leaves, map_leaves
 
 MAX_COPIED_BYTES = 16 << 20
+MAX_BORROWED_BYTES = 1 << 20
+MAX_CARRIED_MODELS = 4
+MAX_CARRIED_ENTRIES = 256
 _MAX_OBJECT_DEPTH = 3
 _PLAIN = frozenset({int, float, bool, str, type(None), slice, torch.dtype, torch.device})
 _NOT_COPIED = (type, ModuleType, enum.Enum, torch.optim.Optimizer)
@@ -30,6 +34,7 @@ _NOT_COPIED = (type, ModuleType, enum.Enum, torch.optim.Optimizer)
 # backward  a backward pass
 # chore     clipping or clearing gradients
 Kind = Literal["op", "model", "function", "compiled", "backward", "chore"]
+Form = tuple[tuple[int, ...], torch.dtype]
 Autocast = tuple[tuple[str, torch.dtype], ...]
 
 
@@ -39,7 +44,10 @@ Autocast = tuple[tuple[str, torch.dtype], ...]
 class Made:
     """Stands for a tensor that an entry returned. A replay makes it anew."""
 
-    __slots__ = ()
+    __slots__ = ("form",)
+
+    def __init__(self, form: Form | None = None) -> None:
+        self.form = form
 
 
 class Held:
@@ -57,6 +65,10 @@ class Held:
     @property
     def is_weight(self) -> bool:
         return is_weight(self.tensor)
+
+    @property
+    def form(self) -> Form:
+        return form_of(self.tensor)
 
 
 class Attribute:
@@ -172,6 +184,8 @@ class Tape:
             return self._frozen(value)
         if isinstance(value, torch.Generator):
             return Drawn(value.device, value.get_state())
+        if isinstance(value, np.ndarray) and value.nbytes <= MAX_BORROWED_BYTES:
+            return value.copy()
         return value
 
     def made(self, tensor: torch.Tensor) -> Made | None:
@@ -186,6 +200,8 @@ class Tape:
         else:
             return Held(tensor.detach(), has_graph=True)
         self._held[id(tensor)] = held
+        if _is_borrowed(tensor):
+            self.keep_values([held])
         return held
 
     def _as_attribute(self, tensor: torch.Tensor) -> Attribute | None:
@@ -240,21 +256,34 @@ class Tape:
                 self._made.pop(id(tensor), None)
                 entry.results.append(None)
             else:
-                entry.results.append(made := Made())
+                entry.results.append(made := Made(form_of(tensor)))
                 self._made[id(tensor)] = weakref.ref(tensor), made
 
     def steps_to_run(self) -> list[Entry]:
         """The entries, after the carried ones that they need."""
         used = [each for entry in self.entries for each in entry.references()]
-        return needed_for(self.carried, used, keep_writes=False) + self.entries
+        return needed_for(self.carried, used, keep_writes=True) + self.entries
 
     def buffers(self) -> list[tuple[torch.Tensor, torch.Tensor | None, Hashable]]:
         """Each small buffer of the step's models, its values before the step, and a lasting key."""
         return [each for state in self.first_states for each in state.buffers_now_and_then()]
 
     def has_untaped_activation(self) -> bool:
-        references = (each for entry in self.entries for each in entry.references())
-        return any(isinstance(each, Held) and each.has_graph for each in references)
+        roots = [each for entry in self.entries if entry.trains for each in entry.references()]
+        leading = [each for each in needed_for(self.entries, roots, False) if each.grad_enabled]
+        used = (each for entry in leading if entry.name != "detach" for each in entry.references())
+        return any(isinstance(each, Held) and each.has_graph for each in [*used, *roots])
+
+    def live_scalars(self) -> list[tuple[Entry, torch.Tensor]]:
+        """The floating numbers made outside models that the script still holds, such as a loss."""
+        alive = {made: ref() for ref, made in self._made.values()}
+        found = ((e, alive.get(made)) for e in self.entries for made in e.results if made)
+        return [(e, t) for e, t in found if t is not None and not t.dim() and t.is_floating_point()]
+
+    def first_model_is_dead(self) -> bool:
+        """Whether nothing is left of the first call of a model, so that no backward can follow."""
+        first = next((each for each in self.entries if each.states), None)
+        return first not in self.without_dead_entries().entries
 
     def last_compiled(self) -> Entry | None:
         return next((each for each in reversed(self.entries) if each.is_compiled), None)
@@ -266,9 +295,20 @@ class Tape:
         tape.has_backward, tape.scale = self.has_backward, self.scale
         return tape
 
-    def carried_over(self) -> "Tape":
+    def next_round(self) -> "Tape":
+        """The next tape of a loop without a backward, with the calls behind what is still alive.
+
+        In generation every round leads to the next, so only the last few are kept.
+        """
+        tape = self._remnant(self.carried + self.entries, lambda tensor: True, keep_writes=True)
+        models = [each for each in tape.carried if each.states]
+        is_short = len(tape.carried) <= MAX_CARRIED_ENTRIES and len(models) <= MAX_CARRIED_MODELS
+        return tape if is_short else Tape()
+
+    def carried_over(self, since: int) -> "Tape":
         """The next tape, with the forwards that a later backward may still run through."""
-        return self._remnant(self.entries, lambda tensor: tensor.requires_grad, keep_writes=False)
+        recent = [each for each in self.carried if each.step >= since] + self.entries
+        return self._remnant(recent, lambda tensor: tensor.requires_grad, keep_writes=False)
 
     def _remnant(
         self, entries: list[Entry], wanted: Callable[[torch.Tensor], bool], keep_writes: bool
@@ -298,6 +338,17 @@ def needed_for(entries: list[Entry], wanted: Iterable[Any], keep_writes: bool) -
             needed.update(references)
             kept.append(entry)
     return kept[::-1]
+
+
+def form_of(tensor: torch.Tensor) -> Form:
+    return () if tensor.is_nested else tensor.shape, tensor.dtype
+
+
+def _is_borrowed(tensor: torch.Tensor) -> bool:
+    """Whether it is small and in NumPy's memory, which can change with no call of torch."""
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    is_small = is_plain and torch._C._has_storage(tensor) and tensor.nbytes <= MAX_BORROWED_BYTES
+    return is_small and not tensor.untyped_storage().resizable()
 
 
 def is_weight(tensor: torch.Tensor) -> bool:

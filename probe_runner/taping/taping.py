@@ -101,6 +101,7 @@ class Taping:
 
         `scale` multiplies a GradScaler's scale.
         """
+        compiled = compiled and tape.last_compiled() is not None
         player = Player(
             self._tracker, compiled=compiled, alone=not together, inputs=_rescaled(tape, scale)
         )

@@ -91,10 +91,36 @@ def test_an_edit_that_fixes_nothing_still_fails_on_todays_line(fault, old, new):
     assert ("norm" if fault == IN_MODEL else "count") in found.details["source"]
 
 
-def test_an_edit_that_the_first_step_does_not_run_is_no_all_clear():
-    run = replayed(guarded(IN_BRANCH), IN_BRANCH, "max().sqrt()", "max().abs().sqrt()")
-    assert run.findings[0].op == "sqrt"
-    assert any("The replay ran the old" in note for note in run.notes)
+def test_an_edit_in_a_branch_is_tried_once_the_script_gets_there():
+    run = guarded(IN_BRANCH)
+    assert replayed(run, "", "max().sqrt()", "max().abs().sqrt()").status == "clean"
+    old = "3:\n        loss = loss + 0.5 * count.max()"
+    never = replayed(run, "", old, old.replace("3", "99") + ".abs()")
+    assert never.findings[0].op == "sqrt"
+    assert any("The replay ran the old" in note for note in never.notes)
+
+
+@pytest.mark.parametrize(
+    ("loss", "old", "new"),
+    [
+        # Only the edited statement uses this tensor from outside the tape.
+        ("(y / torch.from_numpy(np.array(count.tolist()))).mean()", "mean", "sum"),
+        ("y.pow(2).sum() / count.min().item()", "pow(2)", "abs()"),
+        # At step 0 the variable is 1, which the statement also spells out.
+        ("(y * 1).sum() / (1 - step / 3)", "sum", "mean"),
+    ],
+)
+def test_edited_code_gets_the_saved_steps_values_and_not_the_first_steps(loss, old, new):
+    fault, line = f"import numpy as np; {IN_LOSS}", "(y / count).mean()"
+    run = probed("guard", script(fault, line, loss))
+    found = replayed(run, fault, line, loss.replace(old, new)).findings[0]
+    assert (found.op, found.step) == ("div", 3)
+
+
+def test_edited_code_that_needs_a_value_which_the_capsule_lacks_confirms_nothing():
+    fault = f"import numpy as np; {IN_LOSS}; other = torch.from_numpy(np.ones((2, 8, 1)))"
+    run = replayed(guarded(IN_LOSS), fault, "y / count", "y / other")
+    assert run.status == "failed" and "says nothing about a fix" in run.report["error"]
 
 
 @pytest.mark.parametrize("task", ["guard", "checkup", "tensor_check", "grad_probe"])

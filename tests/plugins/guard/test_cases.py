@@ -27,7 +27,7 @@ def verdict(run):
 def test_a_fault_gets_the_tracers_finding_and_so_does_its_replay(case):
     script, truth = CASES / "nonfinite" / case, TRUTH[case]
     run = probed("guard", script)
-    [found] = [each for each in run.findings if each.reaches("medium")]
+    [found] = [each for each in run.findings if each.reaches("high")]
     assert verdict(run) == verdict(probed("overflow_check", script))
     assert found.severity == "critical" and found.file == str(script)
     assert found.line in truth["lines"] and found.op.removeprefix("linalg_") in truth["ops"]

@@ -219,6 +219,36 @@ def with_a_cache_and_evaluation(bad):
     return model
 
 
+@loop
+def scored_before_it_is_trained(bad):
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(STEPS):
+        x = torch.randn(6, 4)
+        with torch.no_grad():
+            advantage = hazard(model(x), step == bad)
+        optimizer.zero_grad()
+        (model(x) * advantage).mean().backward()
+        optimizer.step()
+    return model
+
+
+@loop
+def observations_in_reused_numpy_memory(bad):
+    model, observed = nn.Linear(4, 4), np.ones((6, 4), "float32")
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(STEPS):
+        model.bias.requires_grad_(step > 0)
+        loss = 0
+        for time in range(3):
+            observed[:] = np.random.rand(6, 4)
+            loss += model(hazard(torch.from_numpy(observed), step == bad and time == 1)).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return model
+
+
 def seeded(train, bad, results):
     def work():
         for seed in (torch.manual_seed, random.seed, np.random.seed):
@@ -249,3 +279,56 @@ def test_a_fault_is_traced_and_its_capsule_replays(train):
     for found in (run.findings[0], replayed.findings[0]):
         assert (found.op, found.step, found.line) == ("log", step, HAZARD_LINE)
     assert run.findings[0].details["same_loss"] and run.report["stopped"]
+
+
+class Momentum(nn.Module):
+    """Its forward writes to a weight, to a large buffer and to `.data`."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.key = nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False)
+        self.register_buffer("bank", torch.zeros(70_000, 4))
+
+    def forward(self, x):
+        self.key.weight.lerp_(self.query.weight.detach(), 0.1)
+        self.key.bias.data = self.key.bias.data * 0.9
+        self.bank[:6].lerp_(self.key(x), 0.5)
+        return self.query(x) - self.bank[:6]
+
+
+def test_a_replay_for_a_harmless_inf_takes_back_what_the_forward_wrote():
+    def train(bad):
+        model, best = Momentum(), torch.tensor(float("inf"))
+        optimizer = torch.optim.SGD(model.query.parameters(), 0.1)
+        for _ in range(2):
+            loss = model(torch.randn(6, 4)).square().mean()
+            best.item()
+            loss.backward()
+            optimizer.step()
+        return model
+
+    results = []
+    seeded(train, None, results)()
+    run = probed("guard", seeded(train, None, results))
+    assert run.status == "clean" and "harmless" in run.notes[0]
+    assert all(torch.equal(bare, guarded) for bare, guarded in zip(*results, strict=True))
+
+
+def test_a_trial_update_of_lbfgs_spoils_no_weight():
+    def train(bad):
+        models.append(nn.Linear(4, 4))
+        optimizer = torch.optim.LBFGS(models[-1].parameters(), max_iter=2)
+        for step in range(STEPS):
+
+            def closure(is_bad=step == bad):
+                optimizer.zero_grad()
+                loss = hazard(models[-1](torch.ones(6, 4)), is_bad).square().mean()
+                loss.backward()
+                return loss
+
+            optimizer.step(closure)
+
+    models = []
+    run = probed("guard", lambda: train(BAD_STEP))
+    assert all(each.isfinite().all() for each in models[0].parameters())
+    assert probed("guard", lambda: train(None), replay=run.path).findings[0].op == "log"

@@ -218,3 +218,38 @@ def test_the_tape_holds_no_activation():
 
     with register_optimizer_step_pre_hook(after_backward):
         assert probed("guard", train(loss_of)[0]).status == "clean"
+
+
+def test_a_loss_that_the_script_skips_is_medium():
+    def work():
+        model = nn.Linear(3, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        for step in range(4):
+            loss = (model(batch()) / batch(step == 2).sum(1, keepdim=True)).mean()
+            if torch.isfinite(loss):
+                loss.backward()
+                optimizer.step()
+
+    assert first(probed("guard", work)) == ("medium", "absorbed", "div", 2)
+
+
+def test_a_validation_loss_that_is_summed_is_traced_to_its_batch():
+    def validate(model, step):
+        with torch.no_grad():
+            total = sum(model(batch()).mean() * batch(at == 1).log().sum() * 0 for at in range(12))
+        total.item()
+
+    run = probed("guard", train(lambda m, _: m(batch()).mean(), after_step=validate)[0])
+    assert first(run)[:3] == ("critical", "origin", "log")
+
+
+def test_an_evaluation_without_no_grad_is_checked_and_its_batches_are_let_go():
+    def validate(model, step):
+        for at in range(20):
+            held.append(weakref.ref(x := batch(at == 19)))
+            model(x)
+        held[:] = [each for each in held if each() is not None]
+
+    held = []
+    run = probed("guard", train(lambda m, _: m(batch()).mean(), 1, after_step=validate)[0])
+    assert first(run)[:3] == ("critical", "origin", "div") and len(held) <= 2
