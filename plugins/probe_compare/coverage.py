@@ -216,7 +216,7 @@ def _unmatched_notes(comparison: RunComparison) -> Iterator[str]:
             yield f"Only the {name} has records of the {phase} phase."
     if totals.lone_calls:
         yield f"{totals.lone_calls:,} calls have no partner. The report and {table.FILE} list them."
-    paths = comparison.outcome.pairing.baseline_paths | totals.modules[0]
+    paths = comparison.outcome.pairing.baseline_names | totals.modules[0]
     for old, new in comparison.options.rename.items():
         if new and not any(f".{each}." in f".{path}." for path in paths for each in (old, new)):
             yield f"task.rename: {old} matched no module path of the baseline."

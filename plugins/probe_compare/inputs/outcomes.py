@@ -122,23 +122,36 @@ def _is_result(columns: Columns) -> np.ndarray:
     return mapped(lambda slot: bool(slot) and parse_slot(slot).is_result, columns["slot"], bool)
 
 
-def _computes(op: str | None) -> bool:
-    info = op_info(op or "", "Tensor")
+def _first_rows(columns: Columns, wanted: np.ndarray) -> list[int]:
+    """Those of the wanted rows on which a value appears for the first time in its step."""
+    firsts = np.unique(pd.factorize(columns["hash"])[0], return_index=True)[1]
+    return firsts[wanted[firsts]].tolist()
+
+
+def _computes(op: str) -> bool:
+    info = op_info(op, "Tensor")
     return info.in_place or info.name in ("add", "lerp")
 
 
 def _add_carried(outcome: Outcome, now: Columns, following: Columns, rank: int) -> None:
     """Add the tensors that this step computes and the next one reads, such as a moving average."""
-    is_new = ~pd.Series(following["hash"], dtype=object).duplicated().to_numpy()
-    arriving = is_new & ~_is_result(following) & (following["phase"] == "forward")
-    read = set(following["hash"][arriving].tolist())
-    read -= {each.hash for each in outcome.all("updated")}
+    read = {
+        following["hash"][row]
+        for row in _first_rows(following, following["phase"] == "forward")
+        if not parse_slot(following["slot"][row]).is_result
+    } - {each.hash for each in outcome.all("updated")}
+    if not read:
+        return
     known = {each.hash: each for role in ("state", "weight") for each in outcome.all(role)}
-    is_new = ~pd.Series(now["hash"], dtype=object).duplicated().to_numpy()
+    holds = mapped(read.__contains__, now["hash"], bool) & (now["phase"] == "forward")
+    first = set(_first_rows(now, holds))
     # A write may change no bit: that is how an average in half precision stalls.
-    computes = (now["kind"] != "module") & mapped(_computes, now["op"], bool)
-    made = (is_new | computes) & _is_result(now) & (now["phase"] == "forward")
-    rows = np.flatnonzero(made & mapped(read.__contains__, now["hash"], bool)).tolist()
+    rows = [
+        row
+        for row in np.flatnonzero(holds).tolist()
+        if parse_slot(now["slot"][row]).is_result
+        and (row in first or now["kind"][row] != "module" and _computes(now["op"][row]))
+    ]
     counts: Counter[object] = Counter()
     for index in {now["hash"][row]: row for row in rows}.values():
         value = Value.of_record(now, index, "", rank)

@@ -59,7 +59,7 @@ class Value:
 
     @property
     def axes(self) -> Shape:
-        return tuple(size for size in self.shape if size != 1)
+        return tuple(size for size in self.shape if size != 1) if 1 in self.shape else self.shape
 
     def divided(self, by: float) -> "Value":
         sketch = None if self.sketch is None else self.sketch / by
@@ -119,7 +119,7 @@ def distance(a: Value, b: Value) -> float:
     if a.sketch is None or b.sketch is None or a.hash and a.hash == b.hash:
         return 0.0
     # The norms are exact, and no two tensors are closer than their norms.
-    return max(math.hypot(*(a.sketch - b.sketch).tolist()), abs(a.norm - b.norm))
+    return max(math.dist(a.sketch.tolist(), b.sketch.tolist()), abs(a.norm - b.norm))
 
 
 def statistics_error(a: Value, b: Value) -> float:

@@ -140,19 +140,26 @@ def _results(judge: OutcomeJudge, fault: Fault) -> Finding:
     if first.role != "gradient":
         message = f"In step {fault.step}, {_how(first)}."
         return _at(first.value, _kind(judge, fault), message, fault.step, "forward")
+    if verdict.forward_differs and fault.place:
+        message = f"In step {fault.step}, the model's outputs differ, and {_how(first)}."
+        return _at(fault.place, _kind(judge, fault), message, fault.step, "forward")
+    return _gradients(judge, fault)
+
+
+def _gradients(judge: OutcomeJudge, fault: Fault) -> Finding:
+    """A backward starts at the loss, so the fault lies just after the last module that differs."""
     gradients = [gap for gap in fault.gaps if gap.role == "gradient"]
-    order = list(
-        module_outputs(judge.sides.plain[1], judge.sides.ranks_of(1)[:1], {fault.step})["output"]
-    )
-    places = {path: number for number, path in enumerate(order)}
-    last = max(gradients, key=lambda gap: places.get(gap.value.module or "?", -1))
+    ran = module_outputs(judge.sides.plain[1], judge.sides.ranks_of(1)[:1], {fault.step})["output"]
+    places: dict[str | None, int] = {path: number for number, path in enumerate(ran)}
+    last = max(gradients, key=lambda gap: places.get(gap.value.module, -1))
+    which = "Nearest to the loss" if last.value.module in places else "Most of all"
     message = (
-        f"In step {fault.step}, {len(gradients)} of {fault.total} gradients differ. Nearest to the "
-        f"loss, {_how(last)}."
+        f"In step {fault.step}, {len(gradients)} of {fault.total} gradients differ. "
+        f"{which}, {_how(last)}."
     )
     cause = (
-        "The loss, a backward between it and this parameter, or what is done to the gradients "
-        "before the update (zeroing, accumulation, clipping, averaging over ranks)."
+        "The loss, compiled code, a backward on the way to this parameter, or what is done to the "
+        "gradients before the update (zeroing, accumulation, clipping, averaging over ranks)."
     )
     return _at(last.value, _kind(judge, fault), message, fault.step, "backward", cause=cause)
 

@@ -60,8 +60,8 @@ class Side:
 
     def noise(self, role: str, names: Sequence[str]) -> float:
         """How far noise moved these tensors, as an absolute distance."""
-        plain, noisy = self.pieces(role, names), self.pieces(role, names, noisy=True)
-        return _distance(plain, noisy) if len(plain) == len(noisy) else 0.0
+        noisy = self.pieces(role, names, noisy=True)
+        return _distance(self.pieces(role, names), noisy) if noisy else 0.0
 
 
 def batches_alike(a: Outcome, b: Outcome) -> bool:
@@ -219,14 +219,15 @@ def _update(group: Group, a: Side, b: Side) -> Gap | None:
     x, y = _moves(a, group.a), _moves(b, group.b)
     if not x or not y:
         return None
+    # An update's limit follows from the gradients, so its noise is only shown.
     noise = [_distance(x, _moves(a, group.a, True)), _distance(y, _moves(b, group.b, True))]
     gap = _gap("update", x, y, group.same_order, *noise)
-    before = pooled(a.pieces("weight", group.a)), pooled(b.pieces("weight", group.b))
     after = pooled(a.pieces("updated", group.a)), pooled(b.pieces("updated", group.b))
     rms = max(pooled(x).rms, pooled(y).rms)
     if not rms:
         return gap
     if not gap.in_order:
+        before = pooled(a.pieces("weight", group.a)), pooled(b.pieces("weight", group.b))
         # Neither a tensor's mean nor its norm changes by more than the tensor itself.
         means = [new.mean - old.mean for old, new in zip(before, after, strict=True)]
         norms = [new.rms - old.rms for old, new in zip(before, after, strict=True)]
@@ -238,6 +239,8 @@ def _update(group: Group, a: Side, b: Side) -> Gap | None:
 
 def _moves(side: Side, names: Sequence[str], noisy: bool = False) -> list[Value]:
     """What the update added to each piece of a weight. Its norm is an estimate."""
+    if noisy and side.noisy is None:
+        return []
     before, after = (side.pieces(role, names, noisy) for role in ("weight", "updated"))
     if [each.numel for each in before] != [each.numel for each in after]:
         return []

@@ -59,7 +59,7 @@ class Pairing:
         return any(group.a != group.b for group in self.groups)
 
     @property
-    def baseline_paths(self) -> set[str]:
+    def baseline_names(self) -> set[str]:
         return self._known[0]
 
     def extend(self, a: Outcome, b: Outcome) -> list[Group]:
