@@ -197,7 +197,9 @@ def _from_records(columns: Columns, rank: int) -> Outcome:
             outcome.add("weight", Value.of_record(columns, index, name, rank))
             result = "parameter_grad" if slot.role == "parameter" else "output"
             wanted[parse_record(columns["name"][index]).backward, f"{result}.{slot.key}"] = name
-    for index in np.flatnonzero(columns["phase"] == "backward").tolist():
+    # A backward kernel is counted by itself, so its name does not say whose gradient it makes.
+    backwards = (columns["phase"] == "backward") & (columns["kind"] != "kernel")
+    for index in np.flatnonzero(backwards).tolist():
         if found := wanted.pop((columns["name"][index], columns["slot"][index]), None):
             outcome.add("gradient", Value.of_record(columns, index, found, rank))
     _follow_updates(outcome, columns, rank)

@@ -86,6 +86,27 @@ def test_ranks_are_paired_and_the_earliest_cause_leads(record, compare):
     assert "Only the baseline has rank 2, which was not compared." in analysis.notes
 
 
+@pytest.mark.parametrize(
+    ("model", "words", "level", "kinds"),
+    [
+        ("cnn", "bf16", "L0", []),
+        ("lstm", "native", "L2", []),
+        ("cnn", "padding", "L0", ["introduced"]),
+        ("cnn", "lr", "L0", ["optimizer"]),
+        ("cnn", "frozen", "L0", ["missing_gradient"]),
+        ("cnn", "seed", "L0", ["initial_weights"]),
+    ],
+)
+def test_a_run_with_no_outcomes_is_judged_by_its_records(
+    record, compare, model, words, level, kinds
+):
+    old = copied(record(model, "", level))
+    state = json.loads((old / "rank0" / "state.json").read_text())
+    del state["tables"]["outcomes"]
+    (old / "rank0" / "state.json").write_text(json.dumps(state))
+    assert [each.kind for each in compare(old, record(model, words, level)).alarms][:1] == kinds
+
+
 def test_steps_without_a_partner_are_said(record, compare):
     notes = compare(record("cnn"), record("cnn", steps=2)).notes
     assert "Only the baseline has step 0-1, which was not compared." in notes
