@@ -126,11 +126,6 @@ def listed(items: Sequence[object], limit: int = 3) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def counted(number: int, noun: str) -> str:
-    plural = "es" if noun.endswith(("s", "ch")) else "s"
-    return f"{number:,} {noun}{'' if number == 1 else plural}"
-
-
 def is_sampled(count: int) -> bool:
     """Whether to look at the values of the count-th call: the 1st, 2nd, 4th, 8th and so on."""
     return count & (count - 1) == 0

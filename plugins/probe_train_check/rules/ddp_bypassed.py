@@ -7,8 +7,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from probe_runner.observing import Call, Site
+from probe_runner.plugin import counted
 from probe_train_check.facts.gradients import Applied
-from probe_train_check.rule import OCCURRENCES, Rule, counted
+from probe_train_check.rule import OCCURRENCES, Rule
 
 
 @dataclass

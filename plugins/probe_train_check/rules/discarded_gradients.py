@@ -3,8 +3,9 @@
 from typing import Any
 
 from probe_runner.observing import Site
+from probe_runner.plugin import counted
 from probe_train_check.facts.gradients import Applied, Pass
-from probe_train_check.rule import OCCURRENCES, Rule, counted
+from probe_train_check.rule import OCCURRENCES, Rule
 
 _REMEDY = "Call zero_grad() only right after optimizer.step(), or before a step's first backward."
 

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from probe_runner.observing import Call, FunctionCall, Site, tensors_in
+from probe_runner.plugin import counted
 from probe_train_check.facts.gradients import Applied
 from probe_train_check.facts.marks import Marks, results
 from probe_train_check.facts.modes import DROPPING, drop_rate, drops
-from probe_train_check.rule import Rule, counted
+from probe_train_check.rule import Rule
 
 _READING = frozenset(
     {"item", "tolist", "numpy", "__array__", "__float__", "__format__", "__repr__"}

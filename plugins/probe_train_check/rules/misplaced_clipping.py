@@ -3,8 +3,9 @@
 from collections import Counter
 
 from probe_runner.observing import Site, readable
+from probe_runner.plugin import counted
 from probe_train_check.facts.gradients import Applied, Clip
-from probe_train_check.rule import OCCURRENCES, Rule, counted
+from probe_train_check.rule import OCCURRENCES, Rule
 
 # A limit that was multiplied by the loss scale on purpose comes out far above this.
 MAX_EFFECTIVE_LIMIT = 1e-3

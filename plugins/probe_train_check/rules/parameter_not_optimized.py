@@ -6,9 +6,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from probe_runner.observing import Site, summarize
+from probe_runner.plugin import counted
 from probe_train_check.facts.gradients import Applied
 from probe_train_check.facts.marks import Marks
-from probe_train_check.rule import OCCURRENCES, Rule, counted, listed
+from probe_train_check.rule import OCCURRENCES, Rule, listed
 
 
 class ParameterNotOptimized(Rule):

@@ -12,8 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 
 from probe_runner.observing import Call, tensors_in
+from probe_runner.plugin import counted
 from probe_train_check.facts.batches import Epoch, digest, row_digests
-from probe_train_check.rule import OCCURRENCES, Rule, counted, own_line
+from probe_train_check.rule import OCCURRENCES, Rule, own_line
 from probe_train_check.verdicts import INPUTS_COLUMNS, INPUTS_TABLE
 
 # The fault is in every batch, so the start of an epoch shows it.

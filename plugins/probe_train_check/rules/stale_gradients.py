@@ -3,8 +3,9 @@
 from collections import Counter
 
 from probe_runner.observing import Site
+from probe_runner.plugin import counted
 from probe_train_check.facts.gradients import Applied
-from probe_train_check.rule import OCCURRENCES, Rule, counted, listed
+from probe_train_check.rule import OCCURRENCES, Rule, listed
 
 
 class StaleGradients(Rule):

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from probe_runner.observing import Call, FunctionCall, Site, tensors_in
+from probe_runner.plugin import counted
 from probe_train_check.facts.gradients import Applied
 from probe_train_check.facts.modes import DROPPING, depends_on_mode, drop_rate, drops
-from probe_train_check.rule import OCCURRENCES, Rule, counted, listed
+from probe_train_check.rule import OCCURRENCES, Rule, listed
 
 
 @dataclass
@@ -20,8 +21,6 @@ class _History:
     """
 
     calls: set[bool] = field(default_factory=set)
-    set_at: Site | None = None
-    called_at: Site | None = None
     awaits_backward: bool = False
     evaluated: bool = False
     trained: bool = False
@@ -62,7 +61,6 @@ class TrainingInEvalMode(Rule):
         history.awaits_backward = has_gradients and not model.training
         if has_gradients:
             history.calls.add(model.training)
-            history.called_at = call.site
 
     def backward_begins(self, roots: list[Tensor]) -> None:
         for history in self._models.values():

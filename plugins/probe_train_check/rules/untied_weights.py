@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from probe_runner.observing import Site, readable
+from probe_runner.plugin import counted
 from probe_train_check.facts.marks import Marks
-from probe_train_check.rule import Rule, counted
+from probe_train_check.rule import Rule
 
 Slot = tuple[weakref.ref[nn.Module], str]
 

@@ -7,8 +7,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from probe_runner.observing import Site
+from probe_runner.plugin import counted
 from probe_train_check.facts.gradients import Applied
-from probe_train_check.rule import Rule, counted
+from probe_train_check.rule import Rule
 
 MIN_UPDATES = 10
 
