@@ -17,29 +17,36 @@ class SizeForecast:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._next_look = 0.0
-        self._said: set[Path] = set()
+        self._is_said = False
 
     def say_when_known(self, now: bool = False) -> None:
-        if not now and time.monotonic() < self._next_look:
+        if self._is_said or not now and time.monotonic() < self._next_look:
             return
         with contextlib.suppress(OSError, UsageError):  # A failed read must not end the job.
-            whole = Run(self._folder)
-            for run in (whole, *whole.members.values()):
-                if run.path not in self._said and (sentence := _forecast(run)):
-                    self._said.add(run.path)
-                    say(sentence)
+            if sentence := _forecast(Run(self._folder)):
+                self._is_said = True
+                say(sentence)
         self._next_look = time.monotonic() + _LOOK_SECONDS
 
 
-def _forecast(run: Run) -> str | None:
-    # One rank stands for all, since there may be hundreds on a shared disk.
-    path = next(run.path.glob(f"rank*/{files.STATE}"), None)
-    size = files.read_json(path).get("first_step_bytes") if path else None
+def _forecast(whole: Run) -> str | None:
+    """Of a checkup's members, the one that will reach its budget first is named."""
+    # A member with steps of its own samples the run, so its data does not grow with every step.
+    runs = [x for x in (whole, *whole.members.values()) if x.settings.steps == whole.settings.steps]
+    size, task = max((_first_step_bytes(run), run.task) for run in runs)
     if not size:
         return None
-    budget = run.settings.disk_budget_mb
+    budget = whole.settings.disk_budget_mb
     return (
-        f"{run.task} recorded about {size_text(size)} in its first step, so 1,000 steps take "
-        f"{size_text(1000 * size)}. It stops at disk_budget_mb={budget:g}, after about "
+        f"{task} recorded {size_text(size)} in its first step. At that rate, 1,000 steps take "
+        f"{size_text(1000 * size)}, and recording stops at disk_budget_mb={budget:g} after about "
         f"{counted(max(int(budget * 1e6 / size), 1), 'step')}."
     )
+
+
+def _first_step_bytes(run: Run) -> int:
+    """0 for a task without `records`, the table that grows with each step."""
+    # One rank stands for all, since there may be hundreds on a shared disk.
+    path = next(run.path.glob(f"rank*/{files.STATE}"), None)
+    state = files.read_json(path) if path else {}
+    return state.get("first_step_bytes", 0) if "records" in state.get("tables", ()) else 0

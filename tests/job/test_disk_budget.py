@@ -31,6 +31,15 @@ def test_whole_steps_are_kept_up_to_the_budget(task, capfd):
     assert 0.5 < int(said.split("after about ")[1].split()[0]) / len(rows) < 2
 
 
+@pytest.mark.parametrize(("task", "named"), [("checkup", ["grad_probe"]), ("train_check", [])])
+def test_one_forecast_names_the_task_whose_data_grows(task, named, capfd):
+    forecast = SizeForecast(probed(task, lambda: train(steps=2)).path)
+    capfd.readouterr()
+    forecast.say_when_known()
+    forecast.say_when_known(now=True)
+    assert [line.split()[1] for line in capfd.readouterr().err.splitlines()] == named
+
+
 def test_a_step_that_never_ends_is_cut(monkeypatch):
     monkeypatch.setattr(tables, "BATCH_ROWS", 50)
     run = probed("tensor_check", train, disk_budget_mb=0.02, step_on="manual")
