@@ -12,7 +12,7 @@ from probe_runner.ops.info import OpInfo, op_info
 from probe_runner.ops.names import parse_record, parse_slot
 from probe_runner.progress import waiting
 from probe_runner.report.spreadsheet import write_csv
-from probe_runner.report.text import counted
+from probe_runner.report.text import counted, listed
 from probe_runner.results.findings import Finding, is_installed, merge_by_site, site_details
 from probe_runner.results.sections import (
     BarChart,
@@ -49,6 +49,7 @@ __all__ = [
     "is_installed",
     "is_mask_constant",
     "is_user_file",
+    "listed",
     "load_run",
     "merge_by_site",
     "one_of",

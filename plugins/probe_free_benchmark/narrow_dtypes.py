@@ -7,7 +7,7 @@ from probe_runner.observing import Call, Session, unobserved
 
 
 class NarrowDtypes:
-    """Give it API calls or kernels. Neither kind runs inside another that is followed."""
+    """Give it API calls or kernels: it follows one call at a time, so they must not nest."""
 
     def __init__(self, session: Session) -> None:
         self.small_steps = SmallSteps(session)

@@ -170,7 +170,7 @@ class SmallSteps:
         return _Pending(exact + start.exact - start.actual, [start], whole)
 
     def _twin(self, tensor: Tensor, shape: torch.Size) -> _Twin:
-        """Its twin, if it has one and has not been written out of sight. Else it is its own."""
+        """Its twin. If it has none, or was written out of sight, its values count as exact."""
         actual = _sample(tensor, shape)
         known = (self._twins.get(tensor) or {}).get(_view(tensor))
         if known is not None and tensor.shape == shape and torch.equal(known.actual, actual):
@@ -216,7 +216,7 @@ class SmallSteps:
             and (value in line.shares or len(line.shares) < _MAX_KEPT)
         ):
             line.shares[value] = share, len(twin.exact)
-        # An optimizer's twin drifts off, since no gradient steers it back.
+        # A weight's twin drifts off in any run, since the gradients are those of the real one.
         if call.phase != "optimizer" and (whole is not None or visits.rounds >= MIN_ROUNDS):
             size = max(_norm(twin.exact), _norm(visits.first.exact), visits.reach)
             line.error = max(line.error, _ratio(_norm(twin.exact - twin.actual), size))

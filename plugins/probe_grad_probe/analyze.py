@@ -5,7 +5,7 @@ from dataclasses import replace
 import pandas as pd
 
 from probe_grad_probe import sections
-from probe_grad_probe.history import History, listed
+from probe_grad_probe.history import History
 from probe_grad_probe.magnitudes import (
     FULL_HISTORY,
     applied_nonfinite,
@@ -18,7 +18,7 @@ from probe_grad_probe.options import Options
 from probe_grad_probe.replicas import Replicas
 from probe_grad_probe.stalled import dead_gradients, lost_updates, never_updated, stale_tensors
 from probe_grad_probe.tables import MANUAL
-from probe_runner.plugin import Analysis, Finding, Patterns, Run, counted, spans
+from probe_runner.plugin import Analysis, Finding, Patterns, Run, counted, listed, spans
 
 MAX_OF_A_KIND = 12
 NEAR_UNDERFLOW = 1e-30

@@ -129,12 +129,6 @@ class History:
         return {"parameters": list(names[:MAX_LISTED]), "modules": list(modules[:MAX_LISTED])}
 
 
-def listed(names: Iterable[str], most: int = 3) -> str:
-    names = list(dict.fromkeys(names))
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
 def _read_records(run: Run) -> pd.DataFrame:
     rows = run.table("records", _COLUMNS)
     rows[_FLOATS] = rows[_FLOATS].astype(float)

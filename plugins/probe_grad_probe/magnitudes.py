@@ -5,9 +5,9 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
-from probe_grad_probe.history import MOMENT, SERIES, History, listed
+from probe_grad_probe.history import MOMENT, SERIES, History
 from probe_grad_probe.tables import MANUAL
-from probe_runner.plugin import Finding, counted
+from probe_runner.plugin import Finding, counted, listed
 
 # Halving brings the default scale of 65536 below 1 in 17 skips. More is no longer a warm-up.
 MAX_WARM_UP_SKIPS = 20

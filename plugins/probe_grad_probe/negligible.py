@@ -5,9 +5,9 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
-from probe_grad_probe.history import SERIES, History, listed
+from probe_grad_probe.history import SERIES, History
 from probe_grad_probe.tables import MANUAL
-from probe_runner.plugin import Finding, dtype_info
+from probe_runner.plugin import Finding, dtype_info, listed
 
 # A model's gradient is gone when its norm is this small a share of its first one.
 GONE = 1e-6
@@ -90,7 +90,7 @@ def _collapse_severity(before: pd.Series, after: pd.Series, norm: float, exactly
     # At a true minimum the loss is the same for every batch, and was never lower.
     steady = after.max() - after.min() <= STEADY_LOSS * abs(level)
     lowest = level <= before.min() + SMALL_LOSS * abs(before.min())
-    # So it is for a classifier whose logits have all died, but that loss has not come down.
+    # A classifier whose logits have all died meets both tests too, but its loss has not come down.
     came_down = level <= SMALL_LOSS * start or not exactly
     return "medium" if steady and lowest and came_down else "high"
 

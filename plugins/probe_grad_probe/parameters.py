@@ -73,7 +73,7 @@ class Parameters:
             self.precision = max(self.precision, output.dtype, key=lambda d: dtype_info(d).eps)
 
     def registered(self, module: torch.nn.Module, name: str, parameter: Any) -> None:
-        """The module is kept, because torch cannot swap a tensor that has a weak reference."""
+        """Note the module, not the parameter: torch cannot swap a weakly referenced tensor."""
         if self._session.optimizers():
             self._changed_late[module] = True
 

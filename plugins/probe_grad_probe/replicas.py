@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from probe_grad_probe.history import MOMENT, SERIES, History, listed
+from probe_grad_probe.history import MOMENT, SERIES, History
 from probe_grad_probe.tables import MANUAL
-from probe_runner.plugin import Finding, Patterns, spans
+from probe_runner.plugin import Finding, Patterns, listed, spans
 
 GROUP = ["name", "group"]
 # Ranks that each compute the same gradient may round differently.

@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 import pandas as pd
 
-from probe_grad_probe.history import MOMENT, SERIES, History, listed
+from probe_grad_probe.history import MOMENT, SERIES, History
 from probe_grad_probe.tables import MANUAL
-from probe_runner.plugin import Finding, counted
+from probe_runner.plugin import Finding, counted, listed
 
 # A gradient has stopped once it flowed in every step for a while, and then in none for a while.
 MIN_STEPS_FLOWING = 2

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from probe_op_check.cases.case import sizes_text
 from probe_op_check.cases.generate import MAX_GRID
 from probe_op_check.exports import write_exports
-from probe_op_check.findings import findings_of, listed, ran, verdict
+from probe_op_check.findings import findings_of, ran, verdict
 from probe_op_check.options import Options
 from probe_op_check.pool import WorkerError, open_pool
 from probe_op_check.runner import CaseResult, SuiteResult, check_all
 from probe_op_check.sections import sections
-from probe_runner.plugin import Analysis, Run
+from probe_runner.plugin import Analysis, Run, listed
 
 
 def analyze(run: Run, options: Options) -> Analysis:
@@ -66,7 +66,7 @@ def _notes(checked: SuiteResult, options: Options) -> Iterator[str]:
         groups = [f"all of {dtype}" for dtype in sorted(unchecked)]
         groups += [each.label for each in skips if each.case.dtype not in unchecked]
         yield (
-            f"{len(skips)} of {total} cases were skipped ({listed(groups)}), "
+            f"{len(skips)} of {total} cases were skipped ({listed(groups, 4)}), "
             f"most often because {_reason(skips)}"
         )
     gaps = Counter(gap for each in checked.tried for gap in each.outcome.gaps)

@@ -11,7 +11,7 @@ from probe_op_check.cases.case import Case, sizes_text
 from probe_op_check.options import Options
 from probe_op_check.runner import CaseResult, FailureGroup, SuiteResult
 from probe_op_check.targets import Target
-from probe_runner.plugin import Finding, escaped, site_details
+from probe_runner.plugin import Finding, escaped, listed, site_details
 
 _SEVERITIES = {"crash": "critical", "hang": "critical", "half_overflow": "medium"}
 _REMEDIES = {
@@ -129,7 +129,7 @@ def _likely_cause(checked: SuiteResult, cause: FailureGroup) -> str:
     ]
     if only and cause.smallest.outcome.kind != "not_rejected":
         return f"It fails in this way only {', '.join(only)}."
-    return f"It fails in this way on: {listed(each.label for each in cause.failures)}."
+    return f"It fails in this way on: {listed((each.label for each in cause.failures), 4)}."
 
 
 def verdict(checked: SuiteResult) -> str:
@@ -147,12 +147,6 @@ def verdict(checked: SuiteResult) -> str:
 
 def ran(tried: Iterable[CaseResult]) -> list[CaseResult]:
     return [each for each in tried if each.outcome.status != "skip"]
-
-
-def listed(words: Iterable[str], most: int = 4) -> str:
-    distinct = list(dict.fromkeys(words))
-    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
-    return ", ".join(distinct[:most]) + more
 
 
 def _failing(tried: list[CaseResult], phase: str) -> list[CaseResult]:
@@ -186,7 +180,8 @@ def _under(failures: list[CaseResult], tried: list[CaseResult]) -> str:
     simplest = min(len(each.case.mesh) for each in failures)
     evens = {label: label.removeprefix("uneven ") for label in labels}
     shown = [each.label for each in failures if len(each.case.mesh) == simplest]
-    return f"under {listed(evens[label] if evens[label] in labels else label for label in shown)}"
+    names = (evens[label] if evens[label] in labels else label for label in shown)
+    return f"under {listed(names, 4)}"
 
 
 _CHECK_KEYS = ("device", "backward", "tolerance", "timeout")

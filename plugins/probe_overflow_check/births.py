@@ -113,12 +113,10 @@ class Births:
         trails = self._known(operand)
         was_filled = self._allocation(operand) is not None and operand.slot.startswith("output")
         births = [trail.birth for trail in trails]
+        # A label is stale if the call filled that garbage, or made a NaN of that infinite constant.
         is_stale = all(
-            was_filled
-            and each.kind is Kind.UNINITIALISED
-            and enclosing_custom(each.call) is call
-            or each.kind is Kind.DELIBERATE
-            and operand.bad == Bad.NAN != each.bad
+            (was_filled and each.kind is Kind.UNINITIALISED and enclosing_custom(each.call) is call)
+            or (each.kind is Kind.DELIBERATE and operand.bad == Bad.NAN != each.bad)
             for each in births
         )
         if is_stale:

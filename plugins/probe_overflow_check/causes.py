@@ -33,7 +33,7 @@ _STEEP_AT_ZERO = ("sqrt", "rsqrt", "pow", "std", "norm", "linalg_vector_norm", "
 
 
 class Diagnosis(NamedTuple):
-    """`operand` is the position of the argument at fault, and `at_zero` says that a zero in it is.
+    """`operand` is the position of the argument at fault. With `at_zero`, the fault is a zero.
 
     There is no `remedy` where none is sure to work.
     """
@@ -260,7 +260,7 @@ def _mask_arithmetic(bad_call: _BadCall) -> Diagnosis | None:
 def _negative_variance(bad_call: _BadCall) -> Diagnosis | None:
     if "batch_norm" not in bad_call.kernel or bad_call.call.phase != "forward":
         return None
-    # `argument` would not give it: the schema says that it is overwritten, which it is in training.
+    # It is read directly: `argument` skips what the schema marks as overwritten.
     variances = tensors_in(bad_call.call.args[_RUNNING_VARIANCE : _RUNNING_VARIANCE + 1])
     if not any((each < 0).any() for each in variances):
         return None

@@ -42,7 +42,7 @@ class Formulas:
         if not self._held:
             return []
         first = self._held[0]
-        # A constant is removed as safely by the rest of its line, as in `where(ok, x, constant)`.
+        # For a constant, the rest of its line counts as the formula, as in `where(ok, x, inf)`.
         same_line = first.call.info.role == "factory" and call.site is first.call.site
         return (
             [] if same_line or formula is not None and formula == first.formula else self.release()

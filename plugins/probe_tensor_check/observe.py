@@ -240,7 +240,7 @@ class CallRecorder:
             operand.lost = lost.tolist()
 
     def _settle(self, operand: Operand) -> None:
-        """Now it shows whether a kernel wrote to the memory through its address."""
+        """The device's summaries have arrived. Equal hashes mean that nothing wrote the memory."""
         pairs = map(self._session.readings.finish, operand.unless_changed)
         operand.uninitialized = all(then.hash == now.hash for then, now in pairs)
         if operand.uninitialized:

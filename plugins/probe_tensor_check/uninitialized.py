@@ -30,8 +30,9 @@ _INDEXED = {
 class _Memory:
     """`pending` marks the elements not yet written, and is None while that is all of them.
 
-    Comparing a device's `contents` would need a wait, so that is left to whoever asks. A copy
-    inherits the `questions` about its source.
+    On a device, `contents` is a begun summary of the memory. Comparing it with a later one would
+    need a wait, so such pairs are kept as `questions` until the step's summaries are read. A copy
+    inherits those of its source.
     """
 
     fingerprint: object

@@ -95,7 +95,7 @@ class SiteFinder:
 
     def __init__(self, stack_depth: int) -> None:
         self._frames_kept = stack_depth + 1
-        # In a replay, the frames from the player's code outwards give way to the taped ones.
+        # In a replay, a stack is cut at `player`, and continued with the frames that were `taped`.
         self.player: CodeType | None = None
         self.taped: tuple[Frame, ...] = ()
         self._sites: dict[tuple[Frame, ...], Site] = {}

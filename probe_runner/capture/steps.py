@@ -24,11 +24,12 @@ class Clock:
         # Whether a backward has run since the last update, and the tensors updated since then.
         self.has_gradients = False
         self._updated: set[int] = set()
-        # Without an optimizer: the models of this step, whether one recorded a graph, and whether
-        # a backward has freed its graph, in this step and in any.
+        # These find the steps of a script without an optimizer. `_models` were called in this step,
+        # and `_recorded_graph` says that one ran with gradients on. `_trained` says that the step's
+        # last backward has run, and `_ever_trained` that this has happened in any step.
         self._models: set[int] = set()
         self._recorded_graph = self._trained = self._ever_trained = False
-        # Without modules too, the next call that uses a weight begins the next step.
+        # In a script without modules either, the next call that uses a weight begins the next step.
         self.awaits_forward = False
 
     @property

@@ -133,7 +133,7 @@ class Tracker:
 
     @contextlib.contextmanager
     def replaying(self, step: int, watched: bool) -> Iterator[list[Finding]]:
-        """Take the block for that step of the run, and then go on where the run was.
+        """Count the block's calls as that step of the run, and then go on where the run was.
 
         If it is `watched`, the dormant subscribers get its events. Otherwise nobody does.
         The list that it gives is filled with what they report.
@@ -212,7 +212,7 @@ class Tracker:
         self.clock.optimizers.add(id(optimizer))
 
     def optimizers_in_use(self) -> list[Any]:
-        """Without those from before the probe that train none of the models run under it."""
+        """Leaves out an optimizer from before the probe that trains no model run under it."""
         return [each for key, each in self.optimizers.items() if key in self.clock.optimizers]
 
     def notice_forward(self, info: OpInfo, args: Any) -> None:

@@ -49,10 +49,12 @@ class Task:
     the disk, and may still change the options. With `scope_lists`, the task reads `scope` itself
     unless it holds exactly two names. `members` names the tasks that run inside this one, each
     with the `steps` that it watches by default. With `members_sleep`, they watch only the steps
-    that this task replays. `demo` is the module that runs when no script is
-    named: it has a planted fault, which `--healthy` leaves out. `subjobs` is for a task that
-    watches no script itself: given the subjobs that have run, by name, it lists those that it
-    wants. It is asked again after each one, until it names no new one.
+    that this task replays.
+
+    `demo` is the module that runs when no script is named: it has a planted fault, which
+    `--healthy` leaves out. `subjobs` is for a task that watches no script itself: given the subjobs
+    that have run, by name, it lists those that it wants. It is asked again after each one, until it
+    names no new one.
     """
 
     name: str

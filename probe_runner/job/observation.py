@@ -158,7 +158,7 @@ class Observation:
         self._tracker.interruption = self._raise_stop
         raise self._on_stop(*(self._stop or ("another rank has the answer", False)))
 
-    # The tracker and the sessions call the next five methods.
+    # The tracker calls these, as its `Owner`.
 
     def model_called(self) -> None:
         if self._stop_deadline and time.monotonic() > self._stop_deadline:

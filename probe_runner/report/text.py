@@ -4,7 +4,7 @@ import numbers
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,13 @@ def counted(number: int, noun: str) -> str:
     """As in `1 step` and `6 steps`."""
     plural = "es" if noun.endswith(("s", "ch", "x")) else "s"
     return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def listed(names: Iterable[str], most: int = 3) -> str:
+    """As in `a, b, c and 2 more`, with each name once."""
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + more
 
 
 def size_text(size: float) -> str:
