@@ -36,7 +36,7 @@ UPDATES_BEFORE_EXPERIMENTS, PASSES_BEFORE_EXPERIMENTS, RECORDED_PASSES = 2, 16, 
 
 
 class Loop:
-    """`undo` ends whatever is followed."""
+    """Closing `undo` removes the patches that `follow` has made."""
 
     def __init__(
         self,

@@ -121,7 +121,7 @@ class Run:
 
     @cached_property
     def processes(self) -> list[Process]:
-        """The processes that ran a model or found something. Those that only prepared are not."""
+        """The processes that ran a model or found something. Mere set-up does not count."""
         working = [each for each in self.all_processes if _did_work(each.state)]
         return working or self.all_processes
 

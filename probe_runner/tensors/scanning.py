@@ -16,8 +16,8 @@ from probe_runner.tensors.pieces import piece_size, pieces, with_float64
 Key = TypeVar("Key")
 
 _vector_norm = torch.linalg.vector_norm
-# A CPU's dot reads faster than vector_norm, but needs a second call to flatten, which pays from
-# the first of these sizes. BLAS libraries count elements in 32 bits.
+# A CPU's dot reads faster than vector_norm, but needs a second call to flatten, so it pays only for
+# larger tensors. The upper end is there because BLAS libraries count elements in 32 bits.
 _DOT_SIZES = range(16384, 2**31)
 # Python reads this many values in less time than it takes to call a kernel.
 _READ_BY_PYTHON = 128

@@ -35,8 +35,11 @@ _COMPARING = frozenset({"eq", "ne", "gt", "__eq__", "__ne__", "__gt__"})
 
 
 class Slot:
-    """A tensor argument. It has a `source` if an earlier call made it, and a `value` if it is
-    a module's input or came from outside. `is_compared` tells of a test such as `ids != pad`."""
+    """A tensor argument of a recorded call.
+
+    It has a `source` if an earlier call made it, and a `value` if it is a module's input or came
+    from outside. `is_compared` says that the model tests its values, as in `ids != pad`.
+    """
 
     is_compared = False
 
@@ -67,7 +70,7 @@ class Recorded:
 
 @dataclass(eq=False)
 class Loss:
-    """A loss function's call, in or at the recorded call of that `number`.
+    """A loss function's call. It is the recorded call with that `number`, or runs inside it.
 
     An unreduced loss has a `gradient`, which is zero where the script masked it afterwards.
     """
@@ -105,7 +108,7 @@ class Forward:
         return [x for x in called if any(each.requires_grad for each in x.func.parameters())]
 
     def leading_to(self, number: int) -> list[Recorded]:
-        """This call and those that it needs. A write may reach it through a view, so all count."""
+        """This call, those that it needs, and all earlier writes: one may reach it by a view."""
         needed = {number}
         for at in range(number, -1, -1):
             call = self.calls[at]

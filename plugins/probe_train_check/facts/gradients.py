@@ -216,7 +216,8 @@ class Ledger:
     def _settle(self, parameters: Iterable[Tensor]) -> None:
         """Find out what has become of the gradients since the last look."""
         doubtful: list[tuple[Tensor, Tensor]] = []
-        # A script may keep a gradient to use later. A view is kept by DDP's buckets instead.
+        # A gradient that is still alive may be kept for later use, unless it is a view: DDP's
+        # buckets keep those alive.
         kept = {id(owner()) for each, owner in self._fetched.items() if each._base is None}
         for parameter in parameters:
             account, gradient = self.account(parameter), parameter.grad

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Marks(Generic[T]):
-    """A weak map from tensor objects to values. A view has no part in its base's mark."""
+    """A weak map from tensor objects to values. A view does not share its base's mark."""
 
     def __init__(self) -> None:
         self._marks: dict[int, tuple[weakref.ref[Tensor], T]] = {}

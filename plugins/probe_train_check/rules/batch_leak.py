@@ -41,8 +41,10 @@ class BatchLeak(LeakRule):
         return bool(mixing) or experiment.has_run
 
     def _batch_axes(self, call: Recorded) -> Iterator[tuple[Slot, Tensor, int]]:
-        """The axes of the first varying input that may be the batch's. One must keep its samples
-        apart."""
+        """The axes of the first varying input that may be the batch's.
+
+        The model passes if it keeps the samples apart along any one of them.
+        """
         inputs = [(slot, x) for _, slot, x in call.inputs() if x.dim() and not x.is_sparse]
         for slot, value in inputs:
             axes = [

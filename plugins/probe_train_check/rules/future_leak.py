@@ -124,8 +124,10 @@ def _are_next(labels: Tensor, sequence: Tensor, scored: Tensor) -> bool:
 
 
 def _try(experiment: Experiment, loss: Loss, shift: _Shift) -> tuple[bool, tuple[int, Leak] | None]:
-    """Whether the input has any effect, and the first cut that leaks. One row is changed, so that
-    a leak between rows is not taken for one in time."""
+    """Whether the input has any effect, and the first cut that leaks.
+
+    Only one row is changed, so that a leak between rows is not taken for one in time.
+    """
     rows, length = shift.sequence.shape[:2]
     row = int(shift.scored.sum(1).argmax())
     scored = shift.scored[row]

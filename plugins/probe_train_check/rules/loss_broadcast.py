@@ -90,7 +90,7 @@ class LossBroadcast(Rule):
         return _Broadcast(site, shapes, result, may_be_pairwise and not is_loss)
 
     def _follow(self, call: FunctionCall, broadcast: _Broadcast) -> None:
-        """Only ops that treat each value alike pass it on. Another matrix shows it is meant."""
+        """Follow it through elementwise ops. Meeting another matrix shows that it is deliberate."""
         unmarked = [each for each in operands(call) if self._broadcasts.get(each) is None]
         meets_matrix = any(list(each.shape) == broadcast.result for each in unmarked)
         reduces = call.op in _REDUCTIONS or call.op in _LOSSES
