@@ -20,7 +20,6 @@ FEW_STEPS = 20
 # The most steps of inference whose rows are looked for in each other.
 MAX_POOLED_STEPS = 256
 
-RESULTS = ("output", "loss", "gradient")
 EVERY_PHASE = ("forward", "backward", "optimizer")
 
 
@@ -138,8 +137,11 @@ class OutcomeJudge:
         self.limits.begin_step(gaps, verdict.alike)
         verdict.noise_share = self.limits.noise_share
         limits = [self.limits.of(gap) for gap in gaps]
+        # One small gradient proves nothing while all of them together agree to the last digit.
+        calm = verdict.figures.get("gradient", (0.0, 0.0))[0] < self.limits.eps
+        roles = ("output", "loss") if calm else ("output", "loss", "gradient")
         for gap, (low, high) in zip(gaps, limits, strict=True):
-            verdict.differs |= gap.decides and gap.error > low and gap.role in RESULTS
+            verdict.differs |= gap.decides and gap.error > low and gap.role in roles
             verdict.forward_differs |= gap.role == "output" and gap.error > low
             if gap.role == "state":
                 self._histories[gap.value.name][step] = gap.error

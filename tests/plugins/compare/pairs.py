@@ -54,7 +54,9 @@ class Odd(nn.Module):
     def flipped_mask(self, x, ids):
         """In bfloat16 a few scores fall on the other side of a threshold."""
         scores = self.router(x)
-        return self.gather(scores.masked_fill(scores < 0.3, float("-inf")).softmax(-1))
+        gates = scores.masked_fill(scores < 0.3, float("-inf"))
+        sampled = (gates - torch.empty_like(gates).exponential_().log()).max(-1)[1]
+        return self.gather(gates.softmax(-1)) + 0 * sampled[..., None]
 
 
 def odd(words):
