@@ -8,7 +8,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --ed
 
 # The demo has a planted fault, so exit code 1 (findings) is its success.
 demo: $(VENV)/.demo
-	$(BIN)/python -m probe_runner task=overflow_check level=mix; test $$? -eq 1
+	$(BIN)/python -m probe_runner task=guard; test $$? -eq 1
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal

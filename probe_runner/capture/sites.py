@@ -53,13 +53,16 @@ class LazyStack(Sequence[Frame]):
 
     __slots__ = ("_frames", "_places")
 
-    def __init__(self) -> None:
+    def __init__(self, skipped: int = 1, most: int = -1) -> None:
+        """It starts after the `skipped` innermost frames. In the user's code, it reads `most`."""
         self._frames: tuple[Frame, ...] | None = None
         places: list[tuple[CodeType, int]] = []
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
+        frame: FrameType | None = sys._getframe(skipped)
+        if frame is not None and not _user_files[frame.f_code.co_filename]:
+            most = -1  # The user's frame may be any number of torch's away.
+        while frame is not None and most:
             places.append((frame.f_code, frame.f_lasti))
-            frame = frame.f_back
+            frame, most = frame.f_back, most - 1
         self._places = places
 
     def _read(self) -> tuple[Frame, ...]:

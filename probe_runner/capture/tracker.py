@@ -103,8 +103,7 @@ class Tracker:
                 result = action(*args)
         except Exception as error:
             result = None
-            self.halt()
-            self.owner.failed(error)
+            self.fail(error)
         finally:
             thread.busy = was_busy
             self.bus.readings.forget()
@@ -156,6 +155,10 @@ class Tracker:
             self.modules_called, self.updates = counts
             self.clock, self.replays = clock, False
             self.refresh()
+
+    def fail(self, error: Exception) -> None:
+        self.halt()
+        self.owner.failed(error)
 
     def halt(self) -> None:
         self.running = self.watching = False

@@ -51,8 +51,8 @@ class Boundaries:
         recorder = self._recorder
 
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            # Most calls are inside a model, and testing `inside` saves them a call.
-            if is_tracing() or recorder.inside or not recorder.is_taping():
+            # Most calls are inside a model, and testing `inside` first saves them two calls.
+            if recorder.inside or is_tracing() or not recorder.is_taping():
                 return original(module, *args, **kwargs)
             invoke = functools.partial(original, module)
             return recorder.whole("model", module, invoke, args, kwargs)

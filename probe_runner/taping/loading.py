@@ -110,7 +110,7 @@ class CapsuleReader:
             entry.random = self._random(self._decode(stored["random"]), entry)
         return entry
 
-    def _state(self, model: str, is_first: bool, changes: Any) -> StoredState:
+    def _state(self, model: str, changes: Any) -> StoredState:
         modules = self._cast.modules
         known = [(modules[k], each) for k, each in self._decode(changes).items() if k in modules]
         return StoredState(self._module(model), known)

@@ -1,7 +1,7 @@
 """A model's small state at a call: what its forward may read and change, besides its weights."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import nn
@@ -12,9 +12,17 @@ from probe_runner.tensors.access import unobserved, write_count
 
 MAX_BUFFER_BYTES = 1 << 20
 
-_generator_names = WeakIdKeyDictionary()
-# For each model, what its modules held at its first call: plain values, and the marks of tensors.
 _as_built = WeakIdKeyDictionary()
+
+
+class _AsBuilt(NamedTuple):
+    """What a model's modules held at its first call. Searching them at each call costs too much.
+
+    `marks` are by the module's id, and `generators` are a module's place and an attribute's name.
+    """
+
+    marks: dict[int, dict[str, Any]]
+    generators: list[tuple[int, str]]
 
 
 class ModelState:
@@ -32,10 +40,17 @@ class ModelState:
         self.buffers = (
             [b for _, t in self._tables for b in t.values() if _is_small(b)] if buffers else []
         )
-        with unobserved():
-            self.values = [each.clone() for each in self.buffers]
-        if model not in _as_built:
-            _as_built[model] = {id(each): _marks(saved) for each, saved in self.attributes}
+        self.values = _copies(self.buffers) if self.buffers else []
+        self._built = _as_built.get(model) or _as_built.setdefault(model, self._as_built_now())
+
+    def _as_built_now(self) -> _AsBuilt:
+        generators = [
+            (place, name)
+            for place, (_, saved) in enumerate(self.attributes)
+            for name, value in saved.items()
+            if type(value) is torch.Generator
+        ]
+        return _AsBuilt({id(each): _marks(saved) for each, saved in self.attributes}, generators)
 
     def restore(self) -> None:
         for module, saved in self.attributes:
@@ -52,18 +67,8 @@ class ModelState:
                     buffer.data.copy_(value)
 
     def generators(self) -> list[torch.Generator]:
-        known = _generator_names.get(self.model)
-        if known is None:  # Searching every attribute at each call would cost too much.
-            known = _generator_names[self.model] = [
-                (index, name)
-                for index, (_, saved) in enumerate(self.attributes)
-                for name, value in saved.items()
-                if type(value) is torch.Generator
-            ]
-        found = (
-            self.attributes[at][1].get(name) for at, name in known if at < len(self.attributes)
-        )
-        return generators_among(found)
+        places = (each for each in self._built.generators if each[0] < len(self.attributes))
+        return generators_among(self.attributes[place][1].get(name) for place, name in places)
 
     def buffers_now_and_then(self) -> list[tuple[torch.Tensor, torch.Tensor | None, Hashable]]:
         values = dict(zip(map(id, self.buffers), self.values, strict=True))
@@ -82,7 +87,7 @@ class ModelState:
         values = dict(zip(map(id, self.buffers), self.values, strict=True))
         for (module, saved), (_, table) in zip(self.attributes, self._tables, strict=True):
             state = {**saved, "_buffers": table}
-            built = _as_built[self.model].get(id(module), {})
+            built = self._built.marks.get(id(module), {})
             changed = {key for key, mark in _marks(state).items() if built.get(key) != mark}
             changed |= {"training", *table.keys() - module._non_persistent_buffers_set}
             found = {key: each for key, each in (saved | table).items() if key in changed}
@@ -123,6 +128,11 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
         if len(found) > 100_000:  # A module may hold its own parent.
             return list(model.modules())
     return found
+
+
+def _copies(buffers: list[torch.Tensor]) -> list[torch.Tensor]:
+    with unobserved():
+        return [each.clone() for each in buffers]
 
 
 def _is_small(buffer: Any) -> TypeGuard[torch.Tensor]:

@@ -61,22 +61,29 @@ class Operations(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in self._describing or is_tracing() or not self._recorder.is_taping():
+        if func in self._describing:
             return func(*args, **kwargs)
-        facts = self._facts[func]
+        facts, recorder = self._facts[func], self._recorder
         if not facts.is_plain or kwargs and _writes_by_keyword(kwargs):
+            if is_tracing() or not recorder.is_taping():
+                return func(*args, **kwargs)
             return self._special(facts, func, args, kwargs)
         try:
             result = func(*args, **kwargs)
         except Exception:  # A NaN may be the cause, so a replay must raise this too.
-            self._tracker.guarded(self._recorder.open_entry, "op", func, args, kwargs)
+            if recorder.is_taping():
+                self._tracker.guarded(recorder.open_entry, "op", func, args, kwargs)
             raise
-        if facts.tests and args and isinstance(args[0], torch.Tensor) and not args[0].dim():
-            self._recorder.notify(self._recorder.listener.tested, args[0])
-        if not _holds_tensors(result):
+        # Calls such as `x.to(x.device)` and `weight.grad` often give nothing new.
+        is_old = result is None or args and result is args[0] or recorder.tape.made(result)
+        if is_old or not recorder.is_taping() or is_tracing():
+            return result
+        if _holds_tensors(result):
+            recorder.add_op(func, args, kwargs, result)
+        else:
             self._returned_no_tensor(func, args, result)
-        elif not (args and result is args[0] or self._recorder.tape.made(result)):
-            self._tracker.guarded_bare(self._recorder.add_op, func, args, kwargs, result)
+        if facts.tests and args and isinstance(args[0], torch.Tensor) and not args[0].dim():
+            recorder.notify(recorder.listener.tested, args[0])
         return result
 
     def _returned_no_tensor(self, func: Any, args: Any, result: Any) -> None:

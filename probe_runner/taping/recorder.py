@@ -27,6 +27,9 @@ MAX_ENTRIES = 20_000
 MAX_TAPE_BYTES = 512 << 20
 # Before a model is called, the tape may hold a script's whole set-up. It is tidied this often.
 _TIDY_EVERY = 256
+# Reading frames is the largest cost of an op's entry, so it skips those that are surely ours, and
+# stops early.
+_OWN_FRAMES, _FRAMES_FOR_AN_OP = 5, 6
 
 _functorch_level = torch._C._functorch.peek_interpreter_stack
 
@@ -116,10 +119,14 @@ class Recorder:
         self.weight_write = self._entry("op", func, (), {})
 
     def add_op(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        self.tape.add_results(self.open_entry("op", func, args, kwargs), result)
-        if not self._called and len(self.tape.entries) >= self._tidy_at:
-            self.tape = self.tape.without_dead_entries()
-            self._tidy_at = 2 * len(self.tape.entries) + _TIDY_EVERY
+        """This is called too often to go through `Tracker.guarded`, and runs no task's code."""
+        try:
+            self.tape.add_results(self.open_entry("op", func, args, kwargs), result)
+            if not self._called and len(self.tape.entries) >= self._tidy_at:
+                self.tape = self.tape.without_dead_entries()
+                self._tidy_at = 2 * len(self.tape.entries) + _TIDY_EVERY
+        except Exception as error:
+            self._tracker.fail(error)
 
     def open_entry(self, kind: Kind, func: Any, args: Any, kwargs: dict[str, Any]) -> Entry:
         tape = self.tape
@@ -138,7 +145,7 @@ class Recorder:
             kind,
             func,
             self.tape.freeze_call(args, kwargs),
-            LazyStack(),
+            LazyStack(_OWN_FRAMES, _FRAMES_FOR_AN_OP) if kind == "op" else LazyStack(),
             torch.is_grad_enabled(),
             self._autocast(),
             self._tracker.clock.step,

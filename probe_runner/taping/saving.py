@@ -107,7 +107,7 @@ class CapsuleWriter:
         changes = {
             self._name(module): each for module, each in state.changes() if self._has_name(module)
         }
-        return [self._name(state.model), state.is_first, self._encode(changes)]
+        return [self._name(state.model), self._encode(changes)]
 
     def _name(self, thing: Any) -> str:
         name = self._cast.names[id(thing)]

@@ -177,6 +177,8 @@ class Tape:
         """Like `freeze`, and quick for the usual argument."""
         if isinstance(value, torch.Tensor):
             return self.made(value) or self._held.get(id(value)) or self._hold(value)
+        if type(value) is list and value and isinstance(value[0], torch.Tensor):
+            return [self._frozen(each) for each in value]
         return value if type(value) in _PLAIN else self.freeze(value)
 
     def _reference(self, value: Any) -> Any:
@@ -214,23 +216,22 @@ class Tape:
 
     def keep_values(self, references: Iterable[Any]) -> bool:
         """Copy the tensors from outside the tape. Return False if one is too large for that."""
-        fit = True
-        for held in references:
-            if isinstance(held, Held) and held.copy is None and not held.is_weight:
-                size = held.tensor.numel() * held.tensor.element_size()
-                if size > MAX_COPIED_BYTES:
-                    fit = False
-                elif type(held.tensor) is torch.Tensor:
-                    self.copied_bytes += size
-                    with unobserved():
-                        held.copy = held.tensor.clone()
-        return fit
+        held = [each for each in references if type(each) is Held and each.copy is None]
+        sizes = {each: each.tensor.numel() * each.tensor.element_size() for each in held}
+        data = [each for each in sizes if not each.is_weight]
+        small = [each for each in data if sizes[each] <= MAX_COPIED_BYTES]
+        if small:
+            with unobserved():
+                for each in small:
+                    self.copied_bytes += sizes[each]
+                    each.copy = each.tensor.clone() if type(each.tensor) is torch.Tensor else None
+        return len(small) == len(data)
 
     def prepare_write(self, targets: list[torch.Tensor]) -> bool:
         """Save what a write will overwrite. Return whether a weight or a huge tensor is in it."""
         if any(map(is_weight, targets)):
             return True
-        self.freeze(targets)
+        self.freeze_call(targets, {})
         written = set(map(memory_of, targets))
         shared = [each for each in self._held.values() if memory_of(each.tensor) in written]
         return any(each.is_weight for each in shared) or not self.keep_values(shared)
@@ -250,7 +251,7 @@ class Tape:
             self._made.pop(id(tensor), None)
 
     def add_results(self, entry: Entry, result: Any) -> None:
-        for tensor in tensors_of(result):
+        for tensor in (result,) if type(result) is torch.Tensor else tensors_of(result):
             # A weight must stay the script's own tensor, since gradients are left on it.
             if id(tensor) in self._held or is_weight(tensor):
                 self._made.pop(id(tensor), None)
@@ -352,7 +353,8 @@ def _is_borrowed(tensor: torch.Tensor) -> bool:
 
 
 def is_weight(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or tensor.requires_grad and tensor.is_leaf
+    is_trained = tensor.requires_grad and tensor.is_leaf
+    return is_trained or type(tensor) is not torch.Tensor and isinstance(tensor, nn.Parameter)
 
 
 def mapped(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
