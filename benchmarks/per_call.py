@@ -25,6 +25,7 @@ ITERATIONS = 100
 CALLS = 3 * ITERATIONS
 WARM_UP, TIMED = 2, 5
 TASKS = [
+    ("guard", "L1"),
     ("overflow_check", "L1"),
     ("tensor_check", "L1"),
     ("tensor_check", "L2"),

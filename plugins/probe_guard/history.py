@@ -26,6 +26,7 @@ class Series:
         self._width = 1
         self._in_last_group = 0
         self._early: list[float] = []
+        self._at_first = math.inf
 
     def rise(self, value: float) -> float:
         """How many times the recent peak this value is. 0 where that says nothing.
@@ -33,7 +34,7 @@ class Series:
         A loss that has all but vanished jumps by orders of magnitude, so the value must also be
         above what the run began with.
         """
-        if len(self._early) < WARM_UP or not abs(value) > statistics.median(self._early):
+        if value <= self._at_first or value <= self._recent[-1][1]:
             return 0
         peak = max(abs(each) for _, each in self._recent)
         return value / peak if peak else 0
@@ -41,6 +42,8 @@ class Series:
     def add(self, step: int, value: float) -> None:
         if len(self._early) < WARM_UP:
             self._early.append(abs(value))
+            if len(self._early) == WARM_UP:
+                self._at_first = statistics.median(self._early)
         self._recent.append((step, value))
         if len(self._recent) > RECENT:
             self._merge(self._recent.popleft())

@@ -22,6 +22,7 @@ class ProcessWriter:
     def __init__(self, run_folder: Path, identify: Callable[[ProcessState], None]) -> None:
         self.state = ProcessState(findings=0)
         self.run_folder = run_folder
+        self._stop_file = run_folder / files.STOP
         # Called when a table has so many rows that it writes them before the step has ended.
         self.on_long_step: Callable[[], None] = lambda: None
         self._identify = identify
@@ -121,14 +122,15 @@ class ProcessWriter:
     def request_stop(self, step: int) -> None:
         """Ask the other ranks to stop. This uses a file, as a collective could hang the script."""
         if self.stop_step() is None:
-            files.write_text(self.run_folder / files.STOP, str(step))
+            files.write_text(self._stop_file, str(step))
 
     def stop_step(self) -> int | None:
         """The step after which every rank is to leave, if one has asked for that."""
-        try:
-            return int((self.run_folder / files.STOP).read_text())
-        except FileNotFoundError:
-            return None
+        # This runs at every step, and testing for the file costs less than failing to read it.
+        if os.access(self._stop_file, os.F_OK):
+            with contextlib.suppress(FileNotFoundError):  # Under pytest, a test's end removes it.
+                return int(self._stop_file.read_text())
+        return None
 
 
 def _claim(run_folder: Path, rank: int) -> Path:
