@@ -13,12 +13,14 @@ from probe_runner.errors import UsageError
 from probe_runner.results.findings import Finding, site_details
 from probe_runner.store import capsules
 from probe_runner.store.writer import ProcessWriter
+from probe_runner.taping.entries import Entry
 from probe_runner.taping.loading import CapsuleReader
 from probe_runner.taping.player import Player
 from probe_runner.taping.splicing import Splice
 from probe_runner.taping.statements import code_digest
-from probe_runner.taping.tape import Entry, Tape
+from probe_runner.taping.tape import Tape
 from probe_runner.taping.taping import Taping
+from probe_runner.taping.updates import Updater
 
 MAX_STEPS_TO_WAIT = 10
 
@@ -141,7 +143,7 @@ class CapsuleReplay:
             player.outcome.findings = findings
             player.play(entries)
             if stored["trains"] and player.outcome.error is None:
-                player.update_all(self._taping.place, stored["scale"])
+                Updater(tracker, player).update_all(self._taping.place, stored["scale"])
         error = tracker.crash = player.outcome.error
         if error is not None:
             return f"The replayed step raised {error!r}"

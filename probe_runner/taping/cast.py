@@ -9,7 +9,8 @@ from torch import nn
 from probe_runner.capture.events import Update
 from probe_runner.capture.module_paths import class_name, unwrapped
 from probe_runner.capture.tracker import Tracker
-from probe_runner.taping.tape import Held, Tape, contents
+from probe_runner.taping.entries import Held, contents
+from probe_runner.taping.tape import Tape
 
 
 class Cast:

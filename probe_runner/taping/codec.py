@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from probe_runner.errors import UsageError
-from probe_runner.taping.tape import Drawn, is_data_object
+from probe_runner.taping.entries import Drawn, is_data_object
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 

@@ -16,10 +16,11 @@ from probe_runner.replay.rng import RandomState
 from probe_runner.store import capsules
 from probe_runner.taping.cast import Cast, model_of
 from probe_runner.taping.codec import Decoder, name_of
+from probe_runner.taping.entries import Attribute, Entry, Held, Made, is_data_object
 from probe_runner.taping.model_state import ModelState, StoredState
 from probe_runner.taping.saving import fingerprint
 from probe_runner.taping.statements import Statement
-from probe_runner.taping.tape import Attribute, Entry, Held, Made, Tape, is_data_object
+from probe_runner.taping.tape import Tape
 from probe_runner.tensors.access import readable
 
 

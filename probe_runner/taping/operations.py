@@ -13,8 +13,8 @@ from probe_runner.capture.graph_recording import is_tracing
 from probe_runner.capture.tracker import Tracker
 from probe_runner.ops.info import is_in_place, op_info
 from probe_runner.replay.rng import RandomState
+from probe_runner.taping.entries import Entry, is_weight, tensors_of
 from probe_runner.taping.recorder import Recorder
-from probe_runner.taping.tape import Entry, is_weight, tensors_of
 
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _NUMBER_READS = (torch.Tensor.item, torch.Tensor.__float__, torch.Tensor.__format__)

@@ -1,19 +1,16 @@
 """Runs a tape again, and leaves the script's models, gradients and generators as they were."""
 
 import contextlib
-import inspect
 import itertools
 import math
 import sys
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from probe_runner.capture.events import Update
 from probe_runner.capture.module_paths import unwrapped, wrapped_child
@@ -24,8 +21,7 @@ from probe_runner.replay.isolation import memory_of
 from probe_runner.replay.rng import RandomState
 from probe_runner.replay.undoing import UndoableWrites
 from probe_runner.results.findings import Finding
-from probe_runner.taping.model_state import ModelState
-from probe_runner.taping.tape import (
+from probe_runner.taping.entries import (
     Attribute,
     Autocast,
     Drawn,
@@ -36,8 +32,8 @@ from probe_runner.taping.tape import (
     mapped,
     tensors_of,
 )
+from probe_runner.taping.model_state import ModelState
 from probe_runner.tensors.access import readable, unobserved
-from probe_runner.tensors.nested import map_leaves
 
 
 @dataclass
@@ -90,7 +86,7 @@ class Player:
         self._trains = False
         # torch.compile would not run under the mode, and FSDP's own buffers must not be put back.
         is_undoable = alone and not compiled
-        self._writes = UndoableWrites(tracker.world.size > 1) if is_undoable else None
+        self.writes = UndoableWrites(tracker.world.size > 1) if is_undoable else None
         self._values: dict[Any, Any] = dict(inputs or {})
 
     @contextlib.contextmanager
@@ -109,8 +105,8 @@ class Player:
                     stack.callback(entry.random.as_of_now().restore)
             stack.enter_context(_versions_kept(weights))
             stack.callback(_set_data, weights, [each.data for each in weights])
-            if self._writes is not None:
-                stack.callback(self._writes.undo)
+            if self.writes is not None:
+                stack.callback(self.writes.undo)
             stack.callback(_set_gradients, weights, gradients)
             _set_gradients(weights, itertools.repeat(None))
             yield
@@ -152,11 +148,11 @@ class Player:
             warnings.simplefilter("ignore")  # The script has shown them already.
             if not self._compiled and "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            if self._writes is not None:
-                stack.enter_context(self._writes)
+            if self.writes is not None:
+                stack.enter_context(self.writes)
             wrap(stack, torch.autograd, "_engine_run_backward", self._noting_losses)
             for optimizer in self._tracker.optimizers_in_use():
-                stack.enter_context(_replaced(optimizer, step=_stop_at_update))
+                stack.enter_context(replaced(optimizer, step=_stop_at_update))
             yield
 
     def _noting_losses(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -168,7 +164,7 @@ class Player:
         return run_backward
 
     def _play(self, entry: Entry, last_use: dict[Any, Entry]) -> None:
-        args, *rest = self._quietly(self._prepare, entry)
+        args, *rest = self.quietly(self._prepare, entry)
         kwargs = dict(*rest)
         with torch.set_grad_enabled(entry.grad_enabled):
             result = self.call(entry.stack, self._function(entry), *args, **kwargs)
@@ -188,7 +184,7 @@ class Player:
             if last_use[each] is entry and isinstance(each, Made):
                 self._values.pop(each, None)
 
-    def _quietly(self, action: Callable[..., Any], *args: Any) -> Any:
+    def quietly(self, action: Callable[..., Any], *args: Any) -> Any:
         """Run the player's own code out of the tasks' sight. Its errors are the replay's."""
         thread = self._tracker.thread
         was_busy, thread.busy = thread.busy, True
@@ -245,70 +241,6 @@ class Player:
         finally:
             sites.taped = ()
 
-    def update(self, optimizer: Optimizer, stack: Sequence[Frame]) -> None:
-        """Take the optimizer's step, without the hooks that the script or a scheduler added."""
-        tracker = self._tracker
-        update = Update(optimizer, tracker.clock.step)
-        tracker.thread.optimizing = True
-        try:
-            tracker.guarded(tracker.bus.announce_update, update)
-            step = inspect.unwrap(type(optimizer).step)
-            # LBFGS insists on a closure. One that only returns the loss makes it stop early.
-            closure = inspect.signature(step).parameters.get("closure")
-            needs_closure = closure is not None and closure.default is closure.empty
-            with torch.no_grad():
-                self.call(stack, step, optimizer, *[lambda: torch.zeros(())] * needs_closure)
-            tracker.guarded(tracker.announce, tracker.bus.after_update, update)
-        except Exception as error:
-            self.outcome.error = self.outcome.error or error.with_traceback(None)
-        finally:
-            tracker.thread.optimizing = False
-
-    def update_all(self, stack: Sequence[Frame], scale: float | None) -> None:
-        """Finish a step for good. With a GradScaler's `scale`, it is taken off the gradients."""
-        for optimizer in self._tracker.optimizers_in_use():
-            weights = Update(optimizer, 0).parameters()
-            gradients = [each.grad for each in weights if each.grad is not None]
-            if gradients:
-                if scale is not None:
-                    self._quietly(torch._foreach_div_, gradients, scale)
-                self.update(optimizer, stack)
-
-    def try_update(
-        self,
-        optimizer: Optimizer | None,
-        weight: torch.Tensor,
-        stack: Sequence[Frame],
-        gradient: torch.Tensor | None = None,
-        start: Callable[[torch.Tensor], torch.Tensor] = torch.clone,
-    ) -> None:
-        """Update one weight from its gradient, and put it back.
-
-        `start` gives the copies of the weight and of its state that the update starts from.
-        """
-
-        def prepare(undo: contextlib.ExitStack) -> None:
-            undo.enter_context(torch.autograd._unsafe_preserve_version_counter(weight))
-            undo.callback(weight.data.copy_, weight.detach().clone())
-            weight.data.copy_(start(weight.detach()))
-            if gradient is not None:
-                weight.grad = gradient
-            if optimizer is not None:
-                undo.enter_context(_narrowed(optimizer, weight, start))
-            if self._writes is not None:  # An optimizer may keep its own list of the weights.
-                undo.enter_context(self._writes)
-
-        undo = contextlib.ExitStack()
-        try:
-            self._quietly(prepare, undo)
-            if optimizer is not None:
-                self.update(optimizer, stack)
-            elif weight.grad is not None:
-                with torch.no_grad():
-                    self.call(stack, weight.sub_, weight.grad)
-        finally:
-            self._quietly(undo.close)
-
 
 def _detached(roots: Iterable[Any]) -> list[torch.Tensor]:
     return [each.detach() for each in roots if isinstance(each, torch.Tensor)]
@@ -349,20 +281,8 @@ def _stop_at_update(*args: Any, **kwargs: Any) -> None:
     raise _ReachedUpdate
 
 
-def _narrowed(optimizer: Optimizer, weight: torch.Tensor, copy: Callable[[Any], Any]) -> Any:
-    """A context in which the optimizer holds only this weight, with a copy of its state."""
-
-    def copied(value: Any) -> Any:
-        return copy(value) if isinstance(value, torch.Tensor) else value
-
-    holds = (g for g in optimizer.param_groups if any(each is weight for each in g["params"]))
-    group = map_leaves(next(holds) | {"params": []}, copied) | {"params": [weight]}
-    state = defaultdict(dict, {weight: map_leaves(optimizer.state.get(weight, {}), copied)})
-    return _replaced(optimizer, param_groups=[group], state=state)
-
-
 @contextlib.contextmanager
-def _replaced(owner: object, **attributes: Any) -> Iterator[None]:
+def replaced(owner: object, **attributes: Any) -> Iterator[None]:
     own = vars(owner)
     before = {name: own[name] for name in attributes if name in own}
     own.update(attributes)

@@ -19,8 +19,9 @@ from probe_runner.capture.module_paths import unwrapped
 from probe_runner.capture.sites import LazyStack
 from probe_runner.capture.tracker import Tracker
 from probe_runner.replay.rng import RandomState
+from probe_runner.taping.entries import Autocast, Entry, Kind, tensors_of
 from probe_runner.taping.model_state import ModelState
-from probe_runner.taping.tape import Autocast, Entry, Kind, Tape, tensors_of
+from probe_runner.taping.tape import Tape
 from probe_runner.tensors.access import write_count
 
 MAX_ENTRIES = 20_000

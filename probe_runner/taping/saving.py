@@ -15,9 +15,10 @@ from probe_runner.errors import UsageError
 from probe_runner.store import capsules
 from probe_runner.taping.cast import Cast, model_of
 from probe_runner.taping.codec import Encoder
+from probe_runner.taping.entries import Attribute, Entry, Held, Made, mapped
 from probe_runner.taping.player import Player
 from probe_runner.taping.statements import code_digest, digests_in, statement_at
-from probe_runner.taping.tape import MAX_COPIED_BYTES, Attribute, Entry, Held, Made, Tape, mapped
+from probe_runner.taping.tape import MAX_COPIED_BYTES, Tape
 from probe_runner.tensors.access import readable
 
 # Tensors are copied to the host one file at a time.

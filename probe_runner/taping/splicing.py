@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from probe_runner.taping.entries import Entry, Held, Made, mapped, needed_for
 from probe_runner.taping.statements import Statement, digests_in, statement_at
-from probe_runner.taping.tape import Entry, Held, Made, mapped, needed_for
 from probe_runner.tensors.nested import map_leaves
 
 

@@ -11,7 +11,7 @@ import xxhash
 
 from probe_runner.capture.sites import Frame
 from probe_runner.capture.user_files import is_installed
-from probe_runner.taping.tape import Entry
+from probe_runner.taping.entries import Entry
 
 
 class Statement(NamedTuple):

@@ -15,11 +15,13 @@ from probe_runner.capture.sites import Frame, LazyStack
 from probe_runner.capture.tracker import Tracker
 from probe_runner.store import capsules
 from probe_runner.taping.boundaries import Boundaries
+from probe_runner.taping.entries import Entry, Held
 from probe_runner.taping.operations import Operations
 from probe_runner.taping.player import Outcome, Player
 from probe_runner.taping.recorder import Listener, Recorder
 from probe_runner.taping.saving import CapsuleWriter
-from probe_runner.taping.tape import Entry, Held, Tape
+from probe_runner.taping.tape import Tape
+from probe_runner.taping.updates import Updater
 
 
 class Taping:
@@ -129,7 +131,7 @@ class Taping:
         with self._replaying(player, self._entries(tape, together), step, True):
             if then_update is not None and player.outcome.error is None:
                 optimizer, weight, stack = then_update
-                player.try_update(optimizer, weight, stack)
+                Updater(self._tracker, player).try_update(optimizer, weight, stack)
         return player.outcome
 
     def trace_update(
@@ -139,7 +141,7 @@ class Taping:
         player = Player(self._tracker)
         gradient = torch.zeros_like(weight) if weight.grad is None else _finite(weight.grad)
         with self._replaying(player, [], step, True):
-            player.try_update(optimizer, weight, stack, gradient, _finite)
+            Updater(self._tracker, player).try_update(optimizer, weight, stack, gradient, _finite)
         return player.outcome
 
     def save(self, tape: Tape, folder: Path, budget: float, **facts: Any) -> tuple[Path, list[str]]:
