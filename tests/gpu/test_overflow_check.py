@@ -55,8 +55,8 @@ class Net(nn.Module):
 @pytest.mark.parametrize(
     ("log", "op", "training"),
     [
-        (RawLog.apply, "RawLog", True),
-        (RawLog.apply, "RawLog", False),
+        (lambda x: RawLog.apply(x), "RawLog", True),
+        (lambda x: RawLog.apply(x), "RawLog", False),
         (raw_log, "empty_like", False),
     ],
 )

@@ -63,7 +63,7 @@ def test_freed_memory_comes_back_with_its_values(device, stand_in):
 def test_a_non_blocking_copy_arrives_with_the_next_wait(device, stand_in):
     copied = torch.ones(2, device=device).to("cpu", non_blocking=True)
     assert copied.isnan().all()
-    torch.accelerator.synchronize()
+    torch.accelerator.current_stream().synchronize()
     assert copied.tolist() == [1, 1]
 
 

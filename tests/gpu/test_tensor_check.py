@@ -27,7 +27,11 @@ class RawLog(torch.autograd.Function):
 
 @pytest.mark.parametrize(
     ("kernel", "op"),
-    [(RawLog.apply, "RawLog"), (raw_log, "tanh"), (lambda x: raw_log(x).clone(), "clone")],
+    [
+        (lambda x: RawLog.apply(x), "RawLog"),
+        (raw_log, "tanh"),
+        (lambda x: raw_log(x).clone(), "clone"),
+    ],
 )
 def test_what_a_kernel_writes_through_an_address_is_read(device, kernel, op):
     def work():

@@ -44,7 +44,7 @@ def test_a_reading_keeps_no_tensor_alive(read):
 
 
 def test_the_wide_norm_tells_huge_values_from_infinite_ones():
-    queue, huge = ReadingQueue(), torch.full((4,), 1e30)
+    queue, huge = ReadingQueue(), torch.full((10_000,), 1e30)
     assert queue.norm(huge) == math.inf
-    assert queue.wide_norm(huge) == pytest.approx(2e30)
+    assert queue.wide_norm(huge) == pytest.approx(1e32)
     assert queue.wide_norm(torch.tensor([1, math.inf])) == math.inf

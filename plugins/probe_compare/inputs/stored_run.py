@@ -87,8 +87,8 @@ def _columns(batch: pa.RecordBatch) -> Columns:
     for keys, blank in ((COUNTS, 0), (STATISTICS, 0.0), (FLAGS, False)):
         for key in keys:
             columns[key] = batch.column(key).fill_null(blank).to_numpy(zero_copy_only=False)
-    sketches = batch.column("sketch").cast(pa.binary(4 * SKETCH_SIZE))
-    values = np.frombuffer(sketches.buffers()[1], "<f4", batch.num_rows * SKETCH_SIZE)
+    sketches = batch.column("sketch").fill_null(bytes(4 * SKETCH_SIZE)).to_pylist()
+    values = np.frombuffer(b"".join(sketches), "<f4")
     columns["sketch"] = values.reshape(batch.num_rows, SKETCH_SIZE)
     return columns
 

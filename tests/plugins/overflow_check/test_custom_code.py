@@ -27,7 +27,7 @@ def function(forward, backward=torch.clone):
         def backward(ctx, gradient):
             return backward(gradient)
 
-    return Fused.apply
+    return lambda x: Fused.apply(x)  # From torch 2.14, an alias from before the probe is not seen.
 
 
 class RawSGD(torch.optim.Optimizer):
