@@ -1,6 +1,13 @@
 """What a plugin may import to watch a run and read its tensors. Importing it loads torch."""
 
-from probe_runner.capture.events import Call, FunctionCall, MasterCopy, Update, wait_for_copy
+from probe_runner.capture.events import (
+    Call,
+    FunctionCall,
+    MasterCopy,
+    Update,
+    wait_for_copy,
+    weights_of,
+)
 from probe_runner.capture.sites import Site
 from probe_runner.job.session import Session
 from probe_runner.replay.call import Rerun, Skip
@@ -47,5 +54,6 @@ __all__ = [
     "unobserved",
     "wait_for_copy",
     "with_float64",
+    "weights_of",
     "write_count",
 ]

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from probe_guard.scan import is_bad, same_bits, values_of
 from probe_guard.suspects import Suspect
-from probe_runner.observing import Outcome, Tape, unobserved
+from probe_runner.observing import Outcome, Tape, unobserved, weights_of
 
 # A scale this much lower cures any overflow, so what is still bad then is a real fault.
 LOWER_SCALE = 2.0**-30
@@ -50,7 +50,7 @@ class Case:
 
     def optimizer_of(self, weight: torch.Tensor) -> Optimizer | None:
         for optimizer in self.optimizers:
-            if any(each is weight for group in optimizer.param_groups for each in group["params"]):
+            if any(each is weight for each in weights_of(optimizer)):
                 return optimizer
         return None
 

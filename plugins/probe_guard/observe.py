@@ -16,7 +16,7 @@ from probe_guard.options import Options
 from probe_guard.ranks import any_rank, is_sharded
 from probe_guard.scan import values_of
 from probe_guard.suspects import Role, Screen, Suspect
-from probe_runner.observing import Session, Update, tensors_in, unobserved
+from probe_runner.observing import Session, Update, tensors_in, unobserved, weights_of
 from probe_runner.plugin import Finding
 
 # A GradScaler skips a step now and then. This many in a row are worth a replay.
@@ -171,8 +171,7 @@ class Guard:
         return sum(losses) / divisor if losses else None, norm
 
     def _weights(self) -> list[torch.Tensor]:
-        groups = [group for each in self._taping.optimizers() for group in each.param_groups]
-        weights = [each for group in groups for each in group["params"]]
+        weights = [weight for each in self._taping.optimizers() for weight in weights_of(each)]
         return weights or [w for w in self._session.parameters().values() if w.requires_grad]
 
     def _with_gradients(self, update: Update | None, weights: list[torch.Tensor]) -> list[Any]:

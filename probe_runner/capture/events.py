@@ -225,6 +225,11 @@ class Handlers:
     after_custom: Callable[[Call], None] | None = None
 
 
+def weights_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:
+    """The tensors that it updates. A wrapper may have no groups yet."""
+    return [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
+
+
 def result_slots(result: Any) -> Slots:
     if isinstance(result, torch.Tensor):
         return [("output.0", result)]

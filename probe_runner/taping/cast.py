@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from probe_runner.capture.events import Update
+from probe_runner.capture.events import weights_of
 from probe_runner.capture.module_paths import class_name, unwrapped
 from probe_runner.capture.tracker import Tracker
 from probe_runner.taping.entries import Held, contents
@@ -43,7 +43,7 @@ class Cast:
         for name, model in self.models.items():
             self.modules |= {_plain(path): each for path, each in model.named_modules(prefix=name)}
             self.weights |= {_plain(path): each for path, each in model.named_parameters(name)}
-        trained = [each for opt in self.optimizers for each in Update(opt, 0).parameters()]
+        trained = [each for opt in self.optimizers for each in weights_of(opt)]
         held = [each.tensor for each in used if isinstance(each, Held) and each.is_weight]
         known = set(map(id, self.weights.values()))
         loose = [each for each in _once(trained + held) if id(each) not in known]

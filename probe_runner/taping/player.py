@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from probe_runner.capture.events import Update
+from probe_runner.capture.events import weights_of
 from probe_runner.capture.module_paths import unwrapped, wrapped_child
 from probe_runner.capture.patches import wrap
 from probe_runner.capture.sites import Frame
@@ -119,7 +119,7 @@ class Player:
         weights = [each.tensor for each in held if each.is_weight]
         weights += [each for model in models for each in model.parameters()]
         for optimizer in self._tracker.optimizers_in_use():
-            weights += Update(optimizer, 0).parameters()
+            weights += weights_of(optimizer)
         return list({id(each): each for each in weights if each.is_leaf}.values())
 
     def play(self, entries: list[Entry], keep: Iterable[Entry] = ()) -> dict[Made, torch.Tensor]:

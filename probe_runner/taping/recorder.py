@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from probe_runner.capture.events import Update
+from probe_runner.capture.events import weights_of
 from probe_runner.capture.graph_recording import never_compile
 from probe_runner.capture.modes import add_function_mode, remove_function_mode
 from probe_runner.capture.module_paths import unwrapped
@@ -202,7 +202,7 @@ class Recorder:
 
     def _write_counts(self) -> list[tuple[Any, list[int | None]]]:
         optimizers = self._tracker.optimizers_in_use()
-        return [(each, list(map(write_count, Update(each, 0).parameters()))) for each in optimizers]
+        return [(each, list(map(write_count, weights_of(each)))) for each in optimizers]
 
     def _notice_update(self, func: Any, before: list[tuple[Any, list[int | None]]]) -> None:
         """torch.compile traces through the optimizer's hooks, so only the weights show a step."""

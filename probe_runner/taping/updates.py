@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from probe_runner.capture.events import Update
+from probe_runner.capture.events import Update, weights_of
 from probe_runner.capture.sites import Frame
 from probe_runner.capture.tracker import Tracker
 from probe_runner.taping.player import Player, replaced
@@ -45,7 +45,7 @@ class Updater:
     def update_all(self, stack: Sequence[Frame], scale: float | None) -> None:
         """Finish a step for good. With a GradScaler's `scale`, it is taken off the gradients."""
         for optimizer in self._tracker.optimizers_in_use():
-            weights = Update(optimizer, 0).parameters()
+            weights = weights_of(optimizer)
             gradients = [each.grad for each in weights if each.grad is not None]
             if gradients:
                 if scale is not None:

@@ -20,6 +20,7 @@ from probe_runner.observing import (
     Update,
     readable,
     unobserved,
+    weights_of,
     write_count,
 )
 from probe_train_check.facts.marks import Marks, argument, operands
@@ -335,7 +336,7 @@ class Ledger:
 
     def unscaled(self, optimizer: torch.optim.Optimizer) -> None:
         """Unscaling reads the gradients, but that does not count as using them either."""
-        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        held = weights_of(optimizer)
         for parameter in held:
             self.account(parameter).scaler = None
         for each in self._fresh_in(held):

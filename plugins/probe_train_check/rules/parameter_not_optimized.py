@@ -5,7 +5,7 @@ import weakref
 from torch import Tensor
 from torch.optim import Optimizer
 
-from probe_runner.observing import Site, summarize
+from probe_runner.observing import Site, summarize, weights_of
 from probe_runner.plugin import counted
 from probe_train_check.facts.gradients import Applied
 from probe_train_check.facts.marks import Marks
@@ -38,7 +38,7 @@ class ParameterNotOptimized(Rule):
 
     def _left_out(self) -> list[Tensor]:
         """Those with gradients and no update that have not changed since they were first seen."""
-        held = {id(each) for optimizer in self._stepped for each in _held_by(optimizer)}
+        held = {id(each) for optimizer in self._stepped for each in weights_of(optimizer)}
         left = []
         for parameter in self.loop.ledger.parameters():
             steps = self.loop.ledger.account(parameter).steps
@@ -70,7 +70,7 @@ class ParameterNotOptimized(Rule):
         message = f"{listed(names)} got gradients in {counted(steps, 'step')} and never changed"
         severity, site = "medium", next(iter(self._stepped.values()))
         remedy = "Give them to the optimizer, or freeze them with requires_grad_(False)."
-        idle = [x for x in self.session.optimizers() if id(left[0]) in map(id, _held_by(x))]
+        idle = [x for x in self.session.optimizers() if id(left[0]) in map(id, weights_of(x))]
         if idle:
             site = self._built_at.get(idle[0], site)
             message += ": their optimizer took no step. That is deliberate if its turn comes later."
@@ -90,13 +90,9 @@ class ParameterNotOptimized(Rule):
         for optimizer in self._stepped:
             unused = [
                 each
-                for each in _held_by(optimizer)
+                for each in weights_of(optimizer)
                 if each.requires_grad and id(each) not in in_models and not self._updated.get(each)
             ]
             if unused:
                 return optimizer, len(unused)
         return None
-
-
-def _held_by(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from probe_runner.capture.events import MasterCopy, Update
+from probe_runner.capture.events import MasterCopy, Update, weights_of
 from probe_runner.capture.graph_recording import is_tracing
 from probe_runner.capture.import_hook import AfterImport
 from probe_runner.capture.patches import wrap
@@ -76,7 +76,7 @@ class OptimizerSource:
         # An optimizer from before the probe counts only if it trains a model that runs under it.
         own = {id(parameter) for parameter in module.parameters()}
         for reference in list(self._earlier):
-            if any(id(parameter) in own for parameter in _held_by(reference())):
+            if any(id(parameter) in own for parameter in weights_of(reference())):
                 self._tracker.add_optimizer(reference())
                 self._earlier.remove(reference)
 
@@ -110,7 +110,7 @@ class OptimizerSource:
         return None
 
     def _update_begins(self, optimizer: Optimizer) -> None:
-        self._tracker.clock.update_begins(id(optimizer), set(map(id, _held_by(optimizer))))
+        self._tracker.clock.update_begins(id(optimizer), set(map(id, weights_of(optimizer))))
 
     def _around(self, closure: Callable[..., Any], running: _Running) -> Callable[..., Any]:
         """Lightning and LBFGS run forward and backward inside the step, through its closure."""
@@ -137,7 +137,7 @@ class OptimizerSource:
         hideable = not skipped and self._is_hideable(optimizer)
         update = running.update = Update(optimizer, tracker.clock.step, skipped, scale, hideable)
         if self._trainer_step is not None:
-            held = set(map(id, _held_by(optimizer)))
+            held = set(map(id, weights_of(optimizer)))
             copies = self._trainer_step.copies
             update.copies = [each for each in copies if skipped or id(each.master) in held]
         tracker.seen += 1
@@ -228,10 +228,10 @@ class OptimizerSource:
         in_use = tracker.optimizers_in_use()
         if not in_use or self._running or self._trainer_step or tracker.in_backward():
             return
-        tensors = _held_by(holder) if isinstance(holder, Optimizer) else list(holder.parameters())
+        tensors = weights_of(holder) if isinstance(holder, Optimizer) else list(holder.parameters())
         if _has_non_finite_gradient(tensors):
             cleared = set(map(id, tensors))
-            owners = (each for each in in_use if not cleared.isdisjoint(map(id, _held_by(each))))
+            owners = (each for each in in_use if not cleared.isdisjoint(map(id, weights_of(each))))
             self._unseen_update(next(owners, in_use[-1]), skipped=True)
 
     def _wrap_trainer(self, trainer: Trainer, undo: ExitStack) -> None:
@@ -281,10 +281,6 @@ class OptimizerSource:
         if not step.updated:
             self._unseen_update(step.optimizer, skipped=True)
         self._tracker.clock.update_ends(id(step.optimizer))
-
-
-def _held_by(optimizer: Optimizer | None) -> list[torch.Tensor]:
-    return [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
 
 
 def _has_non_finite_gradient(tensors: Iterable[torch.Tensor]) -> bool:
