@@ -7,27 +7,37 @@ from probe_runner.errors import UsageError
 
 HIDDEN = "<hidden>"
 
-_SECRET_ENDING = re.compile(
-    r"(token|key|secret|pass(word|wd|phrase)|credentials?|authorization|signature|\bsig|\bauth)$"
+# These three are matched against a name's words, as in "wandb api key".
+_ALWAYS_SECRET = re.compile(
+    r"(secrets?|pass(word|wd|phrase)|credentials?|authorization|signature|api ?keys?|cookie|webhook"
+    r"|\b(auth|pwd|jwt|bearer|(db|user|admin|proxy) pass))( (id|value|url))?$"
 )
+_OFTEN_SECRET = re.compile(r"(token|key|access key id|\b(sig|pw|pat|sas)|^pass)$")
 # Names such as `eos_token` and `sort_key` end like a secret's, but belong to the model or its data.
-_HARMLESS_ENDING = re.compile(
+_HARMLESS = re.compile(
     r"\b(eos|bos|pad|padding|unk|sep|cls|mask|eot|eod|start|end|stop|special|blank|class|image"
-    r"|placeholder|initializer|prefix|suffix|per|next|first|last|max|min) ?token$"
+    r"|instance|placeholder|initializer|prefix|suffix|per|next|first|last|max|min) ?token$"
     r"|\b(sort|text|label|input|output|target|metric|monitor|data|dataset|image|prompt|answer"
-    r"|group|index|id|cache|model|state|dict|checkpoint|ckpt|loss|feature|column|split|primary"
-    r"|json|content|caption|obs|rng|prng|d|dim|num) ?key$|\b(mon|tur|don|hot)key$"
+    r"|question|response|messages|reward|layer|group|index|id|cache|model|state|dict|checkpoint"
+    r"|ckpt|loss|feature|column|split|primary|json|content|caption|obs|rng|prng|d|dim|num) ?key$"
+    r"|\b(mon|tur|don|hot)key$"
 )
 _SWITCH_VALUES = ("true", "false", "none", "null", "")
+# A tokenizer's marker such as <|user|> or [PAD], or a small number.
+_HARMLESS_VALUE = re.compile(r"<[|/]?\w{1,20}\|?>|\[[A-Z]{3,5}\]|-?\d{1,5}(\.\d+)?")
 
 _NAME = r"(?P<name>[A-Za-z][\w.-]*)"
-_VALUE = r"""(?P<value>(?:Bearer |Basic )?[^\s"'\\&;,}\]]+|(?P<quote>\\?["']).*?(?P=quote))"""
-# These find `name=value`, `"name": "value"` and `--name value` inside one word.
+_QUOTED = r"""(?P<quote>\\?["']).*?(?<!\\)(?P=quote)"""
+_IN_SHELL = rf"""(?P<value>{_QUOTED}|[^\s"'\\&;}}\]]+)"""
+_IN_JSON = rf"""(?P<value>{_QUOTED}|\[.*?\]|(?:Bearer |Basic |Token )?[^\s"'\\&;,}}\]]+)"""
+# These find `name=value`, `--name value` and `"name": "value"` inside one word.
 _PAIRS = (
-    re.compile(rf"""(?<![\w.]){_NAME}(?=(?:\\?["'])?\s*[=:](?!//)\s*{_VALUE})"""),
-    re.compile(rf"(?<![\w-])--?{_NAME}(?=\s+(?!--){_VALUE})"),
+    re.compile(rf"(?<![\w.]){_NAME}(?=\s*=\s*{_IN_SHELL})"),
+    re.compile(rf"(?<![\w-])--?{_NAME}(?=[\s\\]*\s(?!--){_IN_SHELL})"),
+    re.compile(rf"""(?<![\w.]){_NAME}(?=(?:\\?["'])?\s*:(?!//)\s*{_IN_JSON})"""),
 )
-_URL_USER = re.compile(r"(?<=://)(?!git@)[^/\s]+(?=@)")
+_URL_USER = re.compile(r"(?<=://)(?!git@)([^/\s]+|[^/\s:]+:(?!\d+/)[^\s@]+)(?=@)")
+_WANDB_LOGIN = re.compile(r"(?<=wandb login )[^\s;&-][^\s;&]*")
 # Hugging Face, GitHub, GitLab, OpenAI and Slack start their tokens in a way that gives them away.
 _KNOWN_TOKEN = re.compile(r"\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-)[\w-]*[^\W_]{20,}")
 
@@ -61,14 +71,19 @@ def refuse_hidden(words: Sequence[str]) -> None:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[_.-]+", " ", name).lower()
-    if value.strip("\\\"'").lower() in _SWITCH_VALUES or _HARMLESS_ENDING.search(spaced):
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[_.-]+", " ", name).lower().rstrip("0123456789 ")
+    value = value.strip("\\\"'")
+    if value.lower() in _SWITCH_VALUES:
         return False
-    return _SECRET_ENDING.search(spaced) is not None
+    if _ALWAYS_SECRET.search(words):
+        return True
+    is_harmless = _HARMLESS.search(words) or _HARMLESS_VALUE.fullmatch(value)
+    return bool(_OFTEN_SECRET.search(words)) and not is_harmless
 
 
 def _hidden_inside(word: str) -> str:
-    word = _KNOWN_TOKEN.sub(HIDDEN, _URL_USER.sub(HIDDEN, word))
+    for secret in (_URL_USER, _KNOWN_TOKEN, _WANDB_LOGIN):
+        word = secret.sub(HIDDEN, word)
     for pattern in _PAIRS:
         # From the right, so that a replacement does not move the matches still to come.
         for match in reversed(list(pattern.finditer(word))):

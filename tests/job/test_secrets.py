@@ -25,6 +25,8 @@ from support import latest, write_script
         """--config '{"log": {"api_key": "S3CR3T"}, "lr": 1}'""",
         """--config="{'password':'S3CR3T'}" """,
         "logger={token:S3CR3T,name:a}",
+        "--pwd S3CR3T --db-pass S3CR3T --token2 S3CR3T --access-key-id S3CR3T",
+        "bash -c 'wandb login S3CR3T && python a.py --token \\\n S3CR3T'",
         "bash -c 'HF_TOKEN=S3CR3T python a.py --wandb-key S3CR3T --lr 1'",
         """bash -c 'python a.py --password "S3CR3T"; echo done'""",
         r"""bash -c 'python a.py "{\"secret\": \"S3CR3T\"}"'""",
@@ -43,8 +45,17 @@ def test_no_part_of_a_secret_is_left(word):
 
 
 @pytest.mark.parametrize(
+    "word",
+    ['{"api_keys": ["a", "abc"]}', r'{"password": "a\"abc"}', "x --key=a,abc", "s3://a:b/abc@host"],
+)
+def test_a_secret_is_hidden_whatever_signs_it_holds(word):
+    assert "abc" not in without_secrets([word])[0]
+
+
+@pytest.mark.parametrize(
     "typed",
     [
+        "--eom_token '<|eom|>' --extra-token [NEW] --n_token 512 --two-pass on",
         "--eos_token '</s>' --padToken=x --max-tokens 5 --tokenizer gpt2",
         "--sort-key loss data.text_key=body",
         "--use_auth_token --lr 1 use_token=true",
