@@ -17,9 +17,9 @@ from functools import partial
 import torch
 from _harness import print_table
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import probe_runner
+from probe_runner.capture.modes import DispatchMode
 
 ITERATIONS = 100
 CALLS = 3 * ITERATIONS
@@ -68,11 +68,7 @@ class EmptyFunctionMode(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class EmptyDispatchMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
+class EmptyDispatchMode(DispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return func(*args, **(kwargs or {}))
 

@@ -13,6 +13,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _C: Any = torch._C
 
 
+class DispatchMode(TorchDispatchMode):
+    """The base of the probe's dispatch modes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise torch wraps the mode in `dynamo.disable`, which takes seconds to import dynamo
+        # and slows every kernel.
+        return False
+
+
 class Modes:
     """Modes cost time even when they do nothing, so they are off outside the chosen steps."""
 

@@ -7,8 +7,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
+from probe_runner.capture.modes import DispatchMode
 from probe_runner.ops.schemas import written_arguments
 from probe_runner.replay.rng import RandomState, generators_among
 from probe_runner.tensors.nested import tensors_in
@@ -76,7 +77,7 @@ def written_tensors(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
 
 
-class Guard(TorchDispatchMode):
+class Guard(DispatchMode):
     """For rerunning code that the user wrote: stops it before a kernel has a side effect.
 
     `own` are the tensors that may be written, beside those made under the guard. Generators are
@@ -113,10 +114,6 @@ class Guard(TorchDispatchMode):
     def _refuse(self, reason: str) -> None:
         self.refusal = reason
         raise RuntimeError(f"The rerun was stopped: {reason}.")
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's wrapper would import dynamo, which takes seconds.
 
     def __enter__(self) -> "Guard":
         self._random = RandomState()

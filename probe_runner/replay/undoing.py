@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from probe_runner.capture.modes import DispatchMode
 from probe_runner.replay.isolation import memory_of, written_tensors
 from probe_runner.tensors.access import readable, unobserved
 from probe_runner.tensors.nested import tensors_in
 
 
-class UndoableWrites(TorchDispatchMode):
+class UndoableWrites(DispatchMode):
     """Copies a storage from before the replay just before a kernel first writes to it.
 
     A forward may update a momentum encoder or a memory bank, and copying every weight and buffer in
@@ -47,7 +47,3 @@ class UndoableWrites(TorchDispatchMode):
             for storage, before in self._saved.values():
                 if storage.nbytes() == before.nbytes():
                     storage.copy_(before)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's wrapper would import dynamo, which takes seconds.

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_runner.capture.changed_bits import CHANGED_BITS
 from probe_runner.capture.events import Call
+from probe_runner.capture.modes import DispatchMode
 from probe_runner.capture.sources.backward import ENGINE_CODE
 from probe_runner.capture.tracker import Tracker
 from probe_runner.ops.info import OpInfo
@@ -45,7 +45,7 @@ def _describe(func: Any) -> _Kernel | None:
     )
 
 
-class KernelSource(TorchDispatchMode):
+class KernelSource(DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, tracker: Tracker) -> None:
@@ -54,12 +54,6 @@ class KernelSource(TorchDispatchMode):
         # Keyed by id, because hashing an operator is slow and operators are never freed.
         self._kernels: dict[int, _Kernel | None] = {}
         self._named_by_kernel = "kernel" in tracker.kinds
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Otherwise torch wraps this mode in `dynamo.disable`, which imports dynamo and slows
-        # every kernel.
-        return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
