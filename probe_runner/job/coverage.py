@@ -90,7 +90,7 @@ def coverage_notes(run: Run) -> list[str]:
     if missing := _missing_ranks(run):
         notes.append(f"No data came from rank {spans(missing)}.")
     notes += [
-        f"Rank {state.rank} ended without closing its data, which covers "
+        f"A process of rank {state.rank} ended without closing its data, which covers "
         f"{counted(state.steps - state.first_step, 'step')}."
         for state in states
         if state.status == "running"

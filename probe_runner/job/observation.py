@@ -150,6 +150,7 @@ class Observation:
         if TEST_VARIABLE not in os.environ:  # Other processes may be running other tests.
             self._writer.request_stop(self._tracker.clock.step)
         self._set_status("stopped")
+        self.flush()  # A pool, such as joblib's, kills all of its workers as soon as one raises.
         self._tracker.watching = False
         self._tracker.interruption = self._raise_stop
 

@@ -68,7 +68,7 @@ class RunningTask:
         if self.writer.is_behind():
             self._write()
             self._budget.step_was_written(clock.step)
-        self.writer.put_step_count(clock.steps_begun, self._observed_steps())
+        self.writer.put_counts(clock.steps_begun, self._observed_steps(), self._observed())
 
     def _leave_bus(self) -> None:
         """The task gets no more events, as if its chosen steps were over."""
@@ -92,11 +92,14 @@ class RunningTask:
 
     def _describe(self, state: ProcessState) -> None:
         self._describe_process(state)
-        state.observed = sum(each.observed for each in self._covered())
+        state.observed = self._observed()
         state.observed_steps = self._observed_steps()
         state.watches_calls = self._subscriber.watches_calls
         if state.watches_calls:  # A task that watches no calls applies the filters itself.
             state.unmatched = self._tracker.selection.unmatched()
+
+    def _observed(self) -> int:
+        return sum(each.observed for each in self._covered())
 
     def _observed_steps(self) -> int:
         return max(each.observed_steps for each in self._covered())

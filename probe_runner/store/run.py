@@ -234,7 +234,7 @@ def _process(folder: Path) -> Process:
     if state.status == "running":
         with contextlib.suppress(OSError, ValueError):  # It may have died before its first step.
             counts = (folder / files.STEP_COUNT).read_text().split()
-            state.steps, state.observed_steps = map(int, counts)
+            state.steps, state.observed_steps, state.observed = map(int, counts)
     return Process(folder, state)
 
 

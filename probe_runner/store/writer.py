@@ -94,14 +94,15 @@ class ProcessWriter:
             self.state.findings = len(self._findings)
         self.write_state()
 
-    def put_step_count(self, steps: int, observed_steps: int) -> None:
+    def put_counts(self, steps: int, observed_steps: int, observed: int) -> None:
         """Store the counts at every step, so that they are right after a sudden death too.
 
         Rewriting the whole state would take longer than a step of a small model.
         """
         if self._step_count is None:
             self._step_count = (self.folder() / files.STEP_COUNT).open("wb", buffering=0)
-        os.pwrite(self._step_count.fileno(), b"%20d %20d" % (steps, observed_steps), 0)
+        counts = b"%20d %20d %20d" % (steps, observed_steps, observed)
+        os.pwrite(self._step_count.fileno(), counts, 0)
 
     def close(self) -> None:
         if self._step_count is not None:

@@ -62,6 +62,19 @@ def test_a_sudden_death_keeps_the_right_count_of_steps():
     assert main(["--", "train.py"]) == 3
     run = latest("overflow_check")
     assert "covers 7 steps" in run.notes[0] and "7 steps" in run.report["summary"]
+    assert run.processes[0].state.observed >= 7 * 5
+
+
+def test_a_finding_is_kept_if_the_process_is_killed_as_it_stops():
+    write_script("""
+        import os, signal, torch
+        try:
+            (torch.nn.Linear(4, 4)(torch.ones(4)) - 9).log().sum().backward()
+        finally:
+            os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    assert main(["--", "train.py"]) == 1
+    assert latest("overflow_check").findings[0].op == "log"
 
 
 def test_under_pytest_a_stop_fails_only_its_own_test(capfd):

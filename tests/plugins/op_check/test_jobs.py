@@ -213,7 +213,8 @@ def test_a_name_that_cannot_be_imported_is_refused(capfd):
 
 
 @pytest.mark.usefixtures("cold")
-def test_no_process_outlives_a_killed_job():
+def test_no_process_outlives_a_killed_job(monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # A killed job cannot remove its scratch folder.
     script = write_script("""
         import pathlib, subprocess, time
 
