@@ -20,7 +20,8 @@ def combine(run: Run, tracer: Analysis) -> Analysis:
     _prefer_birth_to_data(traced, lesser)
     for replayed in (each for each in reported if each.kind == "replayed"):
         for finding in traced:
-            if finding.rank == replayed.rank:
+            is_same_test = finding.details.get("test") == replayed.details.get("test")
+            if finding.rank == replayed.rank and is_same_test:
                 _add(finding, replayed)
     if any(each.kind == "origin" for each in traced):
         # The other ranks got the bad gradients from that one, so their own replays were clean.

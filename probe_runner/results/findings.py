@@ -102,11 +102,12 @@ def merge_by_site(
 ) -> list[Finding]:
     """Keep a copy of the first finding of each kind at each site, or of the first with each `key`.
 
-    Its `details` get the total `count`, and the `ranks` that had it.
+    Its `details` get the total `count`, and the `ranks` that had it. Under pytest, each test keeps
+    its own.
     """
     merged: dict[Hashable, Finding] = {}
     for finding in findings:
-        group = key(finding) if key else (finding.kind, finding.site)
+        group = key(finding) if key else (finding.kind, finding.site), finding.details.get("test")
         if group not in merged:
             details = {**finding.details, "count": 0, "ranks": []}
             merged[group] = dataclasses.replace(finding, details=details)

@@ -7,6 +7,7 @@ import venv
 from importlib import metadata
 from pathlib import Path
 
+import pytest
 import torch
 from packaging.requirements import Requirement
 
@@ -65,6 +66,7 @@ def test_a_sudden_death_keeps_the_right_count_of_steps():
     assert run.processes[0].state.observed >= 7 * 5
 
 
+@pytest.mark.usefixtures("warm")
 def test_a_finding_is_kept_if_the_process_is_killed_as_it_stops():
     write_script("""
         import os, signal, torch
@@ -77,7 +79,9 @@ def test_a_finding_is_kept_if_the_process_is_killed_as_it_stops():
     assert latest("overflow_check").findings[0].op == "log"
 
 
-def test_under_pytest_a_stop_fails_only_its_own_test(capfd):
+@pytest.mark.usefixtures("warm")
+@pytest.mark.parametrize("task", ["overflow_check", "guard"])
+def test_under_pytest_a_stop_fails_only_its_own_test(task, capfd):
     write_script(
         """
         import pytest, torch
@@ -89,15 +93,15 @@ def test_under_pytest_a_stop_fails_only_its_own_test(capfd):
         def test_a(): output().sum().backward()
         def test_b(cleaned_up): (output() - 9).log().sum().backward()
         def test_c(): output().sum().backward()
-        def test_d(): (output() - 9).sqrt().sum().backward()
+        def test_d(): test_b(None)
         def test_e(): assert torch.ones(2).sum() == 2
         """,
         "test_model.py",
     )
-    assert main(["--", "env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", "pytest", "-q"]) == 1
+    assert main([f"task={task}", "--", "env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", "pytest", "-q"]) == 1
     assert "2 failed, 3 passed in" in capfd.readouterr().out
-    found = {each.op: each.details["test"] for each in latest("overflow_check").findings}
-    assert found == {"log": "test_model.py::test_b", "sqrt": "test_model.py::test_d"}
+    found = sorted((each.op, each.details["test"]) for each in latest(task).findings)
+    assert found == [("log", "test_model.py::test_b"), ("log", "test_model.py::test_d")]
 
 
 def environment_with_only_torch():
@@ -113,6 +117,7 @@ def environment_with_only_torch():
     return "other/bin/python"
 
 
+@pytest.mark.usefixtures("cold")
 def test_another_environment_borrows_the_probe_and_gains_nothing_else():
     write_script("""
         import importlib.util, torch

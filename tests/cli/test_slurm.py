@@ -79,6 +79,25 @@ def test_a_requeued_job_overwrites_nothing():
     assert runs()[0].processes[0].state.status == "interrupted"
 
 
+@pytest.mark.parametrize(("start", "whom"), [("srun", ""), ("exec", "--batch"), ("exec", "--full")])
+def test_a_warning_reaches_the_script_once(start, whom):
+    write_script("""
+        import pathlib, signal, time, torch
+        warnings = []
+        signal.signal(signal.SIGUSR1, lambda *_: warnings.append(True))
+        torch.nn.Linear(2, 2)(torch.ones(2))
+        pathlib.Path("ready").touch()
+        while not warnings:
+            time.sleep(0.1)
+        time.sleep(2)
+        assert len(warnings) == 1
+    """)
+    submit = f"sbatch --wrap '{start} probe-runner -- train.py'"
+    steps = [submit, UNTIL_READY, f"scancel --signal=USR1 {whom} 1", UNTIL_EMPTY]
+    assert on_slurm("\n".join(steps)) == 0
+    assert [run.status for run in runs()] == ["clean"]
+
+
 def test_the_preset():
     assert on_slurm("probe-runner -m cluster=slurm level=L0,L1 -- examples/train.py") == 0
     assert statuses() == ["clean", "clean"]
