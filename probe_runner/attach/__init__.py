@@ -4,7 +4,9 @@ import os
 import sys
 from pathlib import Path
 
+from probe_runner.job.environment import TEST_VARIABLE
 from probe_runner.results.findings import is_installed
+from probe_runner.store import files
 
 # DeepSpeed's launcher passes a variable on to other nodes only if its name starts with PYTHON or
 # one of a few other words.
@@ -24,6 +26,12 @@ def child_environment(folder: Path) -> dict[str, str]:
     attached = {**os.environ, "PYTHONPATH": search_path, RUN_VARIABLE: str(folder.absolute())}
     attached["PYTHON_PROBE_HOME"] = _home()
     return attached if _tunes_allocator() else {**attached, **ALLOCATOR}
+
+
+def leave_test() -> None:
+    os.environ.pop(TEST_VARIABLE, None)
+    # Ranks that the test started ask each other to stop through this file.
+    Path(os.environ[RUN_VARIABLE], files.STOP).unlink(missing_ok=True)
 
 
 def _home() -> str:

@@ -6,11 +6,12 @@ import signal
 import sys
 import threading
 import traceback
+import unittest
 from pathlib import Path
 from types import FrameType, TracebackType
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from probe_runner.attach import RUN_VARIABLE
+from probe_runner.attach import RUN_VARIABLE, leave_test
 from probe_runner.capture.user_files import is_own_file
 from probe_runner.errors import StopRun
 from probe_runner.job.environment import TEST_VARIABLE
@@ -19,14 +20,22 @@ from probe_runner.job.planning import stored_job
 from probe_runner.store.run import Run
 from probe_runner.store.writer import ProcessWriter
 
+_in_unittest = False
+
 
 def attach() -> None:
     if _observe(is_first=True):
         atexit.register(_close)
         os.register_at_fork(after_in_child=_observe_forked)
         _trim_tracebacks()
+        _follow_unittest()
         if threading.current_thread() is threading.main_thread():
             _flush_on_termination()
+
+
+def end_test() -> None:
+    if (observation := current()) is not None and observation.state.status == "running":
+        observation.end_test()
 
 
 def restart_if_stopped() -> None:
@@ -34,6 +43,26 @@ def restart_if_stopped() -> None:
     if (observation := current()) is not None and observation.state.status == "stopped":
         observation.close(None)
         _observe(is_first=False)
+
+
+def _follow_unittest() -> None:
+    """Do for `python -m unittest` what `pytest_plugin.py` does for pytest."""
+    run = unittest.TestCase.run
+
+    def run_by_itself(case: unittest.TestCase, result: Any = None) -> Any:
+        global _in_unittest
+        if TEST_VARIABLE in os.environ:  # pytest is running it.
+            return run(case, result)
+        os.environ[TEST_VARIABLE], _in_unittest = case.id(), True
+        case.addCleanup(end_test)
+        try:
+            return run(case, result)
+        finally:
+            restart_if_stopped()
+            leave_test()
+            _in_unittest = False
+
+    setattr(unittest.TestCase, "run", run_by_itself)  # noqa: B010
 
 
 def _observe(is_first: bool) -> bool:
@@ -51,6 +80,8 @@ def _observe(is_first: bool) -> bool:
 
 
 def _stopping_error(reason: str, abort: bool) -> BaseException:
+    if _in_unittest:
+        return AssertionError(f"probe_runner: {reason}")
     if TEST_VARIABLE in os.environ and "pytest" in sys.modules:
         return sys.modules["pytest"].fail.Exception(f"probe_runner: {reason}", pytrace=False)
     # A requested stop exits 0. torchrun would take any other code for a crash, and restart.

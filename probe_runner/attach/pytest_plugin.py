@@ -3,13 +3,11 @@
 import os
 import sys
 from collections.abc import Generator
-from pathlib import Path
 
 import pytest
 
-from probe_runner.attach import RUN_VARIABLE
+from probe_runner.attach import leave_test
 from probe_runner.job.environment import TEST_VARIABLE
-from probe_runner.store import files
 
 # Looked up and not imported: the probe starts only once a test has imported torch.
 _CHILD = "probe_runner.attach.child"
@@ -22,8 +20,8 @@ def pytest_runtest_logstart(nodeid: str) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call() -> Generator[None, None, None]:
     yield
-    if _CHILD in sys.modules and (observation := sys.modules[_CHILD].current()):
-        observation.end_test()
+    if _CHILD in sys.modules:
+        sys.modules[_CHILD].end_test()
 
 
 def pytest_runtest_logreport() -> None:
@@ -33,6 +31,4 @@ def pytest_runtest_logreport() -> None:
 
 
 def pytest_runtest_logfinish() -> None:
-    os.environ.pop(TEST_VARIABLE, None)
-    # Ranks that the test started ask each other to stop through this file.
-    Path(os.environ[RUN_VARIABLE], files.STOP).unlink(missing_ok=True)
+    leave_test()

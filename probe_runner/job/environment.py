@@ -10,7 +10,7 @@ from typing import Any
 
 from probe_runner.config.settings import Settings
 
-# Names the test that is running, when the command is pytest.
+# Names the test that is running, when the command is pytest or unittest.
 TEST_VARIABLE = "PROBE_RUNNER_TEST"
 
 _PACKAGES = ("probe-runner", "torch", "numpy", "numba", "triton", "transformers", "lightning")

@@ -104,6 +104,21 @@ def test_under_pytest_a_stop_fails_only_its_own_test(task, capfd):
     assert found == [("log", "test_model.py::test_b"), ("log", "test_model.py::test_d")]
 
 
+@pytest.mark.usefixtures("warm")
+def test_so_does_it_under_unittest(capfd):
+    write_script("""
+        import torch, unittest
+        def fit(shift): (torch.nn.Linear(4, 4)(torch.ones(4)) + shift).log().sum().backward()
+        class Model(unittest.TestCase):
+            def test_a(self): fit(-9)
+            def test_b(self): fit(9)
+        unittest.main()
+    """)
+    assert main(["--", "train.py"]) == 1
+    assert "FAILED (failures=1)" in capfd.readouterr().err
+    assert latest("overflow_check").findings[0].details["test"] == "__main__.Model.test_a"
+
+
 def environment_with_only_torch():
     venv.create("other", symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": os.path.abspath("other")}))
