@@ -98,7 +98,9 @@ def test_under_pytest_a_stop_fails_only_its_own_test(task, capfd):
         """,
         "test_model.py",
     )
-    assert main([f"task={task}", "--", "env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", "pytest", "-q"]) == 1
+    assert (
+        main([f"task={task}", "--", "env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", "pytest", "-q"]) == 1
+    )
     assert "2 failed, 3 passed in" in capfd.readouterr().out
     found = sorted((each.op, each.details["test"]) for each in latest(task).findings)
     assert found == [("log", "test_model.py::test_b"), ("log", "test_model.py::test_d")]
