@@ -61,8 +61,9 @@ def _complete_analysis(job: planning.Job, run: Run, earlier: list[Finding]) -> A
     """Analyse the run, or raise UsageError if it has lost data since its report was made."""
     run.verify()
     ending = run.path / files.ENDING
-    for folder in files.read_json(ending).get("processes", ()) if ending.exists() else ():
-        files.read_json(run.path / folder / files.STATE)
+    for name in files.read_json(ending).get("files", ()) if ending.exists() else ():
+        if not (run.path / name).is_file():
+            raise files.damaged(run.path / name, "it is missing")
     analysis = verdict.analyze(job, run)
     if analysis.failure and not analysis.findings:
         raise UsageError(analysis.failure)

@@ -10,8 +10,8 @@ import re
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
+from probe_runner.config.secrets import without_secrets
 from probe_runner.errors import UsageError
-from probe_runner.job.secrets import without_secrets
 
 MAX_DEPTH = 16
 

@@ -11,11 +11,11 @@ from omegaconf import OmegaConf
 
 from probe_runner.config import schema
 from probe_runner.config.patterns import Ranges
+from probe_runner.config.secrets import without_secrets
 from probe_runner.config.settings import Settings
 from probe_runner.errors import UsageError
 from probe_runner.job.environment import describe_environment
 from probe_runner.job.hooks import Plugin, load_plugin, task_names
-from probe_runner.job.secrets import without_secrets
 from probe_runner.store import capsules, files, folders
 from probe_runner.store.run import Run
 

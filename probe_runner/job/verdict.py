@@ -39,9 +39,9 @@ def conclude(
 
     run = Run(folder)
     job = stored_job(run)
-    # `--report` needs the ending, and the list lets it notice that a process's folder is lost.
-    processes = [str(path.parent.relative_to(folder)) for path in folder.rglob(files.STATE)]
-    files.write_json(folder / files.ENDING, {**vars(ending), "processes": processes})
+    # `--report` needs the ending, and the list lets it notice that a process's file is lost.
+    written = sorted(str(path.relative_to(folder)) for path in folder.rglob("rank*/*.json"))
+    files.write_json(folder / files.ENDING, {**vars(ending), "files": written})
     analysis = analysis or analyze(job, run)
     report = _report(job, run, analysis, ending)
     files.write_json(folder / files.REPORT, report, indent=2)

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+from probe_runner.config.secrets import refuse_hidden
 from probe_runner.config.settings import Settings
 from probe_runner.errors import UsageError
-from probe_runner.job.secrets import refuse_hidden
 
 _CALLER = str(Path(__file__).with_name("call.py"))
 _DOTTED = r"[^\W\d][\w-]*(?:\.[\w-]+)*"

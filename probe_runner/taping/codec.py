@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import inspect
 import math
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -16,10 +17,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from probe_runner.config.secrets import secrets_in
 from probe_runner.errors import UsageError
 from probe_runner.taping.entries import Drawn, is_data_object
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+# A shorter secret would also be found inside unrelated words.
+_SHORTEST_SECRET = 6
 
 
 class Encoder:
@@ -28,14 +32,22 @@ class Encoder:
     def __init__(self, special: Callable[[Any], Any], store: Callable[[torch.Tensor], Any]) -> None:
         self._special = special
         self._store = store
+        self._secrets = _secrets_by_marker()
 
     def __call__(self, value: Any) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, int, str) or kind is float and math.isfinite(value):
+        if kind is str:
+            return self._text(value)
+        if value is None or kind in (bool, int) or kind is float and math.isfinite(value):
             return value
         if kind is list:
             return [self(each) for each in value]
         return self._special(value) or self._simple(value) or self._compound(value)
+
+    def _text(self, text: str) -> str:
+        for marker, secret in self._secrets.items():
+            text = text.replace(secret, marker)
+        return text
 
     def _simple(self, value: Any) -> Any:
         if isinstance(value, np.ndarray | np.generic):
@@ -79,6 +91,7 @@ class Decoder:
     ) -> None:
         self._known = {name_of(each): each for each in (tuple, dict, OrderedDict, torch.Size)}
         self._known.update(known)
+        self._secrets = _secrets_by_marker()
         self._readers: dict[str, Callable[[Any], Any]] = {
             "numpy": lambda x: np.array(self(x[0]), dtype=x[1]).reshape(x[2])[()],
             "float": float,
@@ -103,6 +116,9 @@ class Decoder:
         if isinstance(stored, dict):
             [(tag, content)] = stored.items()
             return self._readers[tag](content)
+        if isinstance(stored, str):
+            for marker, secret in self._secrets.items():
+                stored = stored.replace(marker, secret)
         return stored
 
     def _named(self, name: str) -> Any:
@@ -124,6 +140,15 @@ class Decoder:
         for name, value in self(stored[1]).items():
             object.__setattr__(made, name, value)
         return made
+
+
+def _secrets_by_marker() -> dict[str, str]:
+    """A model may be given the script's whole config, with the secrets of its command.
+
+    A capsule holds a marker for each, which a replay fills from its own command.
+    """
+    secrets = [each for each in secrets_in(sys.argv) if len(each) >= _SHORTEST_SECRET]
+    return {f"<secret {number}>": secret for number, secret in enumerate(secrets)}
 
 
 def name_of(thing: Any) -> str:

@@ -46,6 +46,7 @@ def contents(folder):
         ("overflow_check", "rank0/state.json"),
         ("checkup", "overflow_check/rank0/findings.json"),
         ("checkup", "grad_probe/rank0/records.arrow"),
+        ("guard", "rank0/history.json"),
     ],
 )
 def test_a_lost_file_is_named_and_nothing_changes(task, lost, capfd):

@@ -59,6 +59,16 @@ def without_secrets(words: Sequence[str]) -> list[str]:
     return shown
 
 
+def secrets_in(words: Sequence[str]) -> list[str]:
+    """The texts that `without_secrets` hides, in their order."""
+    found: list[str] = []
+    for word, shown in zip(words, without_secrets(words), strict=True):
+        pattern = "(.*?)".join(map(re.escape, shown.split(HIDDEN)))
+        if word != shown and (match := re.fullmatch(pattern, word, re.DOTALL)):
+            found += match.groups()
+    return found
+
+
 def refuse_hidden(words: Sequence[str]) -> None:
     """A command that was copied from a stored run lacks its secrets."""
     for before, word in zip(["", *words], words, strict=False):

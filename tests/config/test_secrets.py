@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from probe_runner.cli import main
-from probe_runner.job.secrets import without_secrets
+from probe_runner.config.secrets import without_secrets
 from support import latest, write_script
 
 
@@ -77,3 +77,25 @@ def test_no_file_holds_the_secret_and_a_rerun_asks_for_it(capfd):
     assert main(["--config-dir", str(run.path), "--config-name", "config"]) == 2
     assert "--wandb-key" in capfd.readouterr().err
     assert not Path("outputs/overflow_check/v002").exists()
+
+
+@pytest.mark.usefixtures("warm")
+def test_a_capsule_holds_no_secret_and_its_replay_gets_it_from_the_command():
+    write_script("""
+        import sys, torch
+        class Model(torch.nn.Linear):
+            def forward(self, x, config):
+                assert config == {"url": "https://host/?token=S3" + "CR3T"}
+                return super().forward(x)
+        model = Model(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for shift in (9, 9, -9):
+            (model(torch.ones(2), {"url": sys.argv[1]}) + shift).log().sum().backward()
+            optimizer.step()
+    """)
+    command = ["--", "train.py", "https://host/?token=S3CR3T"]
+    assert main(["task=guard", *command]) == 1
+    folder = latest("guard").path
+    assert not [path for path in folder.rglob("*.*") if b"S3CR3T" in path.read_bytes()]
+    assert main([f"replay={folder}", *command]) == 1
+    assert latest("overflow_check").findings[0].step == 2
