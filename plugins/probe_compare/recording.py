@@ -5,12 +5,22 @@ from dataclasses import replace
 from typing import Any
 
 from probe_compare.options import NAMES, Options
-from probe_runner.plugin import Run, Settings, Subjob
+from probe_runner.plugin import Run, Settings, Subjob, UsageError
 
 DEFAULT_STEPS = 5
 # A float32 sum is off by several epsilons, as it is rounded after each term. A sum in half
 # precision is kept in float32 and rounded once.
 LEAST_NOISE = 2.0**-20
+
+
+def choose_demo(options: Options) -> str:
+    """With no key at all, the two folders may have been forgotten. So that is an error."""
+    if not options.vary:
+        raise UsageError(
+            "compare needs a script after --, or task.baseline and task.candidate. "
+            "For its demo, add 'task.vary={args:[--port]}'."
+        )
+    return "probe_compare.demo"
 
 
 def subjobs(options: Options, settings: Settings, finished: Mapping[str, Run]) -> list[Subjob]:

@@ -52,9 +52,9 @@ class Task:
     that this task replays.
 
     `demo` is the module that runs when no script is named: it has a planted fault, which
-    `--healthy` leaves out. `subjobs` is for a task that watches no script itself: given the subjobs
-    that have run, by name, it lists those that it wants. It is asked again after each one, until it
-    names no new one.
+    `--healthy` leaves out. It may be a function of the options, which may raise UsageError.
+    `subjobs` is for a task that watches no script itself: given the subjobs that have run, by name,
+    it lists those that it wants. It is asked again after each one, until it names no new one.
     """
 
     name: str
@@ -65,7 +65,7 @@ class Task:
     scope_lists: bool = False
     members: Callable[[Any, Settings], Mapping[str, list[Any]]] | None = None
     members_sleep: bool = False
-    demo: str = "probe_runner.demo"
+    demo: str | Callable[[Any], str] = "probe_runner.demo"
     subjobs: Callable[[Any, Settings, Mapping[str, "Run"]], Sequence[Subjob]] | None = None
 
 

@@ -56,14 +56,10 @@ def make_request(
     _check_writable(job.parent_folder)
     named = job.settings.entrypoint is not None or bool(literal)
     if first_subjobs := subjobs.wanted(job, {}):
-        if not named:
-            raise UsageError(
-                f"{task} has nothing to work on. Put a script after --, or set the keys that stand "
-                f"in for it: {', '.join(_unset_keys(job))}."
-            )
+        words = _words(job, keys, literal, named)
         for subjob in first_subjobs:
-            subjobs.plan(job, subjob, literal)
-        return Request(task, settings, options, [], False, None, list(literal))
+            subjobs.plan(job, subjob, words)
+        return Request(task, settings, options, [], not named, None, words)
     if not job.plugin.task.needs_entrypoint:
         if named or job.settings.args:
             when = " with these options" if job.plugin.task.subjobs else ""
@@ -71,15 +67,19 @@ def make_request(
                 f"{task} runs no script{when}. Leave out entrypoint, args and what follows --."
             )
         return Request(task, settings, options, [], False, None)
-    if named and keys.demo != LaunchKeys.demo:
-        raise UsageError("demo= chooses the demo's variant, but a script is named. Leave one out.")
-    demo = [job.plugin.task.demo, *(["--healthy"] if keys.demo == "healthy" else [])]
-    command = build_command(job.settings, literal if named else demo)
+    command = build_command(job.settings, _words(job, keys, literal, named))
     return Request(task, settings, options, command, not named, keys.run_id)
 
 
-def _unset_keys(job: planning.Job) -> list[str]:
-    return [f"task.{key}" for key, value in vars(job.options).items() if value is None]
+def _words(job: planning.Job, keys: LaunchKeys, literal: Sequence[str], named: bool) -> list[str]:
+    """The words after `--`, or those of the demo if no script is named."""
+    if named and keys.demo != LaunchKeys.demo:
+        raise UsageError("demo= chooses the demo's variant, but a script is named. Leave one out.")
+    if named:
+        return list(literal)
+    demo = job.plugin.task.demo
+    module = demo(job.options) if callable(demo) else demo
+    return [module, "--healthy"] if keys.demo == "healthy" else [module]
 
 
 def _check_writable(folder: Path) -> None:

@@ -30,14 +30,14 @@ def run_job(
     A job that is refused raises UsageError and leaves no folder.
     """
     job = request.plan()
+    if request.is_demo:
+        say(_DEMO.format(task=request.task))
     if not request.command:
         return _run_in_parent(job, request.literal, signals, started)
     rendezvous = multinode.find_rendezvous(request)
     node = multinode.join(request, job, rendezvous) if rendezvous else None
     folder = node.folder if node else planning.create_folder(job, request.command)
     started(folder)
-    if request.is_demo:
-        say(_DEMO.format(task=request.task))
     try:
         if node and rendezvous:
             return multinode.run_node(request, node, rendezvous.size, signals)

@@ -14,17 +14,17 @@ _LOOK_SECONDS = 1
 
 
 class SizeForecast:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, wanted: bool = True) -> None:
         self._folder = folder
         self._next_look = 0.0
-        self._is_said = False
+        self._is_due = wanted
 
     def say_when_known(self, now: bool = False) -> None:
-        if self._is_said or not now and time.monotonic() < self._next_look:
+        if not self._is_due or not now and time.monotonic() < self._next_look:
             return
         with contextlib.suppress(OSError, UsageError):  # A failed read must not end the job.
             if sentence := _forecast(Run(self._folder)):
-                self._is_said = True
+                self._is_due = False
                 say(sentence)
         self._next_look = time.monotonic() + _LOOK_SECONDS
 

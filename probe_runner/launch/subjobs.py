@@ -47,7 +47,7 @@ def run_all(
     finished: dict[str, Run] = {}
     while not signals.received and (waiting := wanted(job, finished)):
         subjob = waiting[0]
-        say(f"Running the {subjob.name}.")
+        say(f"Starting the run {subjob.name}.")
         run = _run(*plan(job, subjob, literal), folder / subjob.name, signals)
         finished[subjob.name] = run
         if subjob.required and run.status in ("failed", "interrupted"):
@@ -58,7 +58,9 @@ def run_all(
 def _run(job: planning.Job, command: list[str], folder: Path, signals: Signals) -> Run:
     folder.mkdir()
     planning.describe_job(job, folder, command)
-    return verdict.conclude(folder, supervise(command, folder, folder / files.LOG, signals))[0]
+    # The task chose how many steps a subjob records, so the size of a long run is of no interest.
+    ending = supervise(command, folder, folder / files.LOG, signals, forecasts=False)
+    return verdict.conclude(folder, ending)[0]
 
 
 def _failure(subjob: Subjob, run: Run) -> str:

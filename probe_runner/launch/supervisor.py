@@ -36,6 +36,7 @@ def supervise(
     log: Path,
     signals: Signals,
     peer_lost: Callable[[], bool] = lambda: False,
+    forecasts: bool = True,
 ) -> Ending:
     """When this returns, no process of the command is left."""
     with OutputRelay(log) as relay, ProcessTree() as tree:
@@ -45,7 +46,7 @@ def supervise(
         except OSError as error:
             return Ending("failed", f"{command[0]} could not be started: {error.strerror}.")
         tree.start_watchdog(child.pid)
-        forecast = SizeForecast(folder)
+        forecast = SizeForecast(folder, forecasts)
         notes = _wait(child, tree, signals, _HangWatch(folder, peer_lost), forecast)
         code = child.poll()
     child.poll()

@@ -119,7 +119,9 @@ class Limits:
     def _by_dtype(self, gap: Gap) -> Limit:
         low = Rounding.of(max(self.eps, gap.eps), self.options.tolerance).floor * self._stretch(gap)
         if gap.role == "state":
-            return Limit(low, max(NOISE_MARGIN * low, LEAP * self._gradient_error))
+            # While both sides train to the same bits, a state has no error to inherit.
+            inherited = max(NOISE_MARGIN * low, LEAP * self._gradient_error)
+            return Limit(low, low if self.identical else inherited)
         # A steep softmax or a large mean magnifies rounding. Where single calls are compared too,
         # they show whether it did, and only a gross error is a fault without them.
         high = LEAP * low * (LEAP if self._alike else 1)

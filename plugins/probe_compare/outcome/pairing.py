@@ -48,6 +48,7 @@ class Pairing:
     paired_size: int = 0
     _known: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
     _taken: set[str] = field(default_factory=set)
+    _owners: list[tuple[Group, set[str], set[str]]] = field(default_factory=list)
 
     @property
     def share(self) -> float:
@@ -76,6 +77,8 @@ class Pairing:
             self._pair(a["gradient"], b["gradient"])
         for group in self.groups[before:]:
             self._settle(group, a["weight"], b["weight"])
+        if len(self.groups) > before:
+            self._map_by_parameters()
         return self.groups[before:]
 
     def _pair(self, *gradients: Named) -> None:
@@ -99,12 +102,35 @@ class Pairing:
         values = [self.lone[0].pop(name) for name in a], [self.lone[1].pop(name) for name in b]
         self.paired_size += min(sum(each.numel for each in side) for side in values)
         self.groups.append(Group(tuple(a), tuple(b), by, len(a) == len(b)))
-        modules = [{each.module for each in side if each.module is not None} for side in values]
-        if len(a) != len(b) and len(modules[0]) != len(modules[1]):
-            self.regrouped[0].update(modules[0])
-            self.regrouped[1].update(modules[1])
-        elif by != "order" and all(len(each) == 1 for each in modules):
-            self._map(min(modules[0]), min(modules[1]))
+        x, y = ({each.module for each in side if each.module is not None} for side in values)
+        self._owners.append((self.groups[-1], x, y))
+
+    def _map_by_parameters(self) -> None:
+        """Pair the modules that hold the same parameters, and then those that share one."""
+        for group, x, y in self._owners:
+            if len(group.a) != len(group.b) and len(x) != len(y):
+                self.regrouped[0].update(x)
+                self.regrouped[1].update(y)
+        if self.renames:
+            self._map_same_contents()
+        for group, x, y in self._owners:
+            if group.by != "order" and len(x) == len(y) == 1:
+                self._map(min(x), min(y))
+        self._owners.clear()
+
+    def _map_same_contents(self) -> None:
+        sure = [group for group in self.groups if group.by != "order"]
+        below = [_spans(sure, side) for side in (0, 1)]
+        for group in (each for each in sure if len(each.a) == len(each.b)):
+            # A module that holds more than a fused tensor, like torch's attention, has a partner.
+            self.regrouped[0].difference_update(_holders(group.a))
+            self.regrouped[1].difference_update(_holders(group.b))
+        for span, paths in below[0].items():
+            partners = below[1].get(span, [])
+            same = [(path, self.renamed(path)) for path in paths if self.renamed(path) in partners]
+            for x, y in [*same, *zip(paths, partners, strict=False)]:
+                if x not in self.regrouped[0] and y not in self.regrouped[1]:
+                    self._map(x, y)
 
     def _map(self, a: str, b: str) -> None:
         # The outermost modules always correspond, whatever parameters they hold themselves.
@@ -146,8 +172,7 @@ class Pairing:
     def _by_sibling(self) -> None:
         """A bias of zeros has no values to go by, so it follows the weight of its module."""
         for group in [each for each in self.groups if each.by == "values"]:
-            owners = [[name.rpartition(".")[0] for name in side] for side in (group.a, group.b)]
-            a, b = ([f"{owner}.bias" for owner in dict.fromkeys(side)] for side in owners)
+            a, b = ([*dict.fromkeys(map(_bias_of, side))] for side in (group.a, group.b))
             if all(name in self.lone[0] for name in a) and all(name in self.lone[1] for name in b):
                 x, y = ([self.lone[s][name] for name in names] for s, names in enumerate((a, b)))
                 if holds_copies(pooled(x), pooled(y)):
@@ -171,27 +196,12 @@ class Pairing:
                 self._add([x], [y], "order")
 
     def pair_modules(self, a: dict[str, Named], b: dict[str, Named]) -> None:
-        """Pair the parents of paired modules, and then the rest by what they take and return."""
-        sure = [group for group in self.groups if group.by != "order"]
-        below = [_spans(sure, side) for side in (0, 1)]
-        for span, paths in below[0].items():
-            partners = below[1].get(span, [])
-            same = [path for path in paths if self.renamed(path) in partners]
-            for x, y in [
-                *((x, self.renamed(x)) for x in same),
-                *zip(paths, partners, strict=False),
-            ]:
-                if x not in self.regrouped[0] and y not in self.regrouped[1]:
-                    self._map(x, y)
+        """Pair the remaining modules by what they take and return."""
         for x, y in list(self.modules.items()):
             # A tied weight is named after one of its modules, which may be another on each side.
             calls = a["output"].get(x), b["output"].get(y)
-            if (
-                x != y
-                and calls[0]
-                and calls[1]
-                and calls[0][0].shape[-1:] != calls[1][0].shape[-1:]
-            ):
+            widths = {each[0].shape[-1:] for each in calls if each}
+            if x != y and len(widths) > 1:
                 self._taken.remove(self.modules.pop(x))
         for path in a["output"]:
             if self.path(path) in b["output"]:
@@ -275,6 +285,12 @@ def _runs(sequence: list[Value], numel: int) -> Iterator[tuple[list[Value], floa
             yield sequence[start:stop], (sums[stop] - sums[start]) / square**0.5
 
 
+def _bias_of(weight: str) -> str:
+    """torch also has names such as `in_proj_weight` and `weight_ih_l0`."""
+    path, dot, name = weight.rpartition(".")
+    return path + dot + (name.replace("weight", "bias") if "weight" in name else "bias")
+
+
 def _whole(pieces: list[Value]) -> Value:
     """A parameter's shards together. Replicas count once."""
     if _varies(pieces[0]):
@@ -309,14 +325,19 @@ def _spans(groups: list[Group], side: int) -> dict[tuple[int, int], list[str]]:
     count: Counter[str] = Counter()
     total: Counter[str] = Counter()
     for number, group in enumerate(groups):
-        parts = [name.split(".") for name in (group.a, group.b)[side]]
-        for path in {".".join(each[:depth]) for each in parts for depth in range(1, len(each))}:
+        for path in _holders((group.a, group.b)[side]):
             count[path] += 1
             total[path] += hash((number, len(groups)))
     spans = defaultdict(list)
     for path in sorted(count, key=len, reverse=True):
         spans[count[path], total[path]].append(path)
     return spans
+
+
+def _holders(names: Sequence[str]) -> set[str]:
+    """The paths of all modules around these parameters."""
+    parts = [name.split(".") for name in names]
+    return {".".join(each[:depth]) for each in parts for depth in range(1, len(each))}
 
 
 def _unpaired_leaves(calls: dict[str, Named], paired: set[str]) -> Iterator[str]:

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
+from os.path import commonprefix
 
 import numpy as np
 
@@ -251,13 +253,21 @@ class Blame:
     def _unpartnered(self, row: int, makers: list[Match]) -> Suspect:
         found, waiting = set(makers), list(makers)
         while waiting and len(found) < MAX_CHAIN:
-            earlier = [each for each in self._makers(waiting.pop().inputs) if each not in found]
+            unchecked = [each for each in waiting.pop().inputs if not self._is_checked[each]]
+            earlier = [each for each in self._makers(unchecked) if each not in found]
             found.update(earlier)
             waiting += earlier
-        # The fault is more often the candidate's, and in a computation than in a view.
-        place = min(makers, key=lambda maker: (maker.call.only_moves, maker.b is None))
         chain = sorted(found, key=lambda maker: maker.inputs.start)
-        return Suspect(row, place, "unpartnered", chain=chain)
+        # The fault is more often the candidate's, and in a computation than in a view.
+        last = min(makers, key=lambda maker: (maker.call.only_moves, maker.b is None))
+        return Suspect(row, _in_common_module(last, chain), "unpartnered", chain=chain)
+
+    @cached_property
+    def _is_checked(self) -> np.ndarray:
+        """Rows that hold a weight, or a value that is compared somewhere in the step."""
+        compared = ~np.isnan(self._measures.error)
+        a, b = (np.isin(ids, ids[compared & (ids >= 0)]) for ids in self._measures.value_ids)
+        return a | b | self._measures.parameter
 
     def _caller(self, row: int, context: Context) -> Suspect:
         """A module's input went wrong in the nearest enclosing module whose own inputs agree."""
@@ -272,3 +282,17 @@ class Blame:
         same = all(ids[outer] == ids[inner] for ids in self._measures.value_ids)
         fresh = same or all(source >= inner for source in self._flow.sources(outer))
         return fresh and self._measures.error[outer] > self._allowance.plain(outer, context)
+
+
+def _in_common_module(last: Match, chain: list[Match]) -> Match:
+    """If a chain runs through several modules, take the last computation of the one around them.
+
+    One call of torch's attention may stand against the candidate's projections and its own code
+    between them. The output projection is then the last call, but no more at fault than the others.
+    """
+    own = [each for each in chain if each.b and last.b and each.call.module is not None]
+    around = ".".join(commonprefix([str(each.call.module).split(".") for each in own]))
+    if around == last.call.module or last.call.is_backward:
+        return last
+    direct = [each for each in own if each.call.module == around and not each.call.only_moves]
+    return direct[-1] if direct else last

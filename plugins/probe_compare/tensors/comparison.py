@@ -87,8 +87,8 @@ class RunComparison:
 
     def _homes(self, a: Step, b: Step) -> dict[str | None, str]:
         paths_a, paths_b = ({call.module or "" for call in step.calls} for step in (a, b))
-        paired = {*self.outcome.pairing.modules.values(), *paths_a & paths_b}
-        return {path: nearest(path, paired) for path in (paths_a ^ paths_b) - paired}
+        both = paths_a & paths_b
+        return {path: nearest(path, both) for path in paths_a ^ paths_b}
 
     def _scopes(self, a: Step, b: Step) -> align.Token:
         if not self.sides.statistics_only:

@@ -189,7 +189,7 @@ class _Measuring:
             self._settle_by_values(self.saved)
         statistics_error = self._statistics_error()
         self._settle(self.open, statistics_error, STATS)
-        self._excuse_transposed_squares(statistics_error)
+        self._excuse_other_layouts(statistics_error)
         if self.saved is not None:  # Hashes that differ prove an error, however small.
             # Transposed integers are exempt, since any error in integers counts as other tokens.
             differs = ~identical & pd.notna(self.basis)
@@ -217,7 +217,11 @@ class _Measuring:
         unwritten = np.logical_or(*self.both("uninitialized"))
         for row in np.flatnonzero(b == "uint8").tolist():
             unwritten[row] |= self.alignment.match_of(row).call.info.has_workspace
-        return paired & ~two_forms & ~unwritten
+        # Where the code differs, two calls of one op with other sizes serve other purposes.
+        unlike = paired & np.not_equal(*self.both("numel"))
+        for row in np.flatnonzero(unlike).tolist():
+            unlike[row] = self.alignment.match_of(row).rewritten
+        return paired & ~two_forms & ~unwritten & ~unlike
 
     def _eps(self) -> np.ndarray:
         eps = np.maximum(*self.dtype_eps)
@@ -269,25 +273,28 @@ class _Measuring:
         a, b = self.both("shape")
         transposed = self.open & (a != b)
         for row in np.flatnonzero(transposed):
-            axes_a, axes_b = ([size for size in shape if size != 1] for shape in (a[row], b[row]))
+            axes_a, axes_b = _axes(a[row]), _axes(b[row])
             transposed[row] = axes_a != axes_b and sorted(axes_a) == sorted(axes_b)
         return transposed
 
-    def _excuse_transposed_squares(self, statistics_error: np.ndarray) -> None:
-        """Compare a square weight on statistics if one side seems to store it transposed.
+    def _excuse_other_layouts(self, statistics_error: np.ndarray) -> None:
+        """Compare a tensor on statistics if the sides keep its values in another order on purpose.
 
-        The sign is that its statistics agree, while its values are in another order.
+        That is so if it has another shape, as an image and its patches have, or if it belongs to a
+        square weight that one side stores transposed.
         """
         reordered = (self.error > UNRELATED / 2) & (statistics_error < 0.1)
+        reordered &= (self.basis != SHAPE) & (self.basis != NONFINITE)
+        excused = reordered.copy()
+        for row in np.flatnonzero(reordered).tolist():
+            a, b = map(_axes, self.alignment.at(row, "shape"))
+            excused[row] = a != b
         weights = reordered & np.logical_or(*self.both("parameter")) & ~self.alignment.is_output
-        matches = {self.alignment.match_of(row) for row in np.flatnonzero(weights).tolist()}
-        if not matches:
-            return
-        excused = weights | self.alignment.per_row(
-            lambda match: match.forward in matches or match.call.phase == "optimizer", bool
-        )
-        self.error[reordered & excused] = statistics_error[reordered & excused]
-        self.basis[reordered & excused] = STATS
+        if matches := {self.alignment.match_of(row) for row in np.flatnonzero(weights).tolist()}:
+            excused |= weights | reordered & self.alignment.per_row(
+                lambda match: match.forward in matches or match.call.phase == "optimizer", bool
+            )
+        self.error[excused], self.basis[excused] = statistics_error[excused], STATS
 
     def _statistics_error(self) -> np.ndarray:
         gap = {key: abs(np.subtract(*self.both(key))) for key in STATISTICS}
@@ -297,6 +304,10 @@ class _Measuring:
         error = np.nan_to_num(np.fmax.reduce(gaps), posinf=UNRELATED)
         # msprobe takes the statistics of integers in float32.
         return np.where((np.maximum(*self.dtype_eps) == 0) & (error < 1e-5), 0, error)
+
+
+def _axes(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _gradient_slot(slot: str) -> str:

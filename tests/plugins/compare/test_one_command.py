@@ -27,6 +27,14 @@ def test_one_process_against_fsdp_with_a_loss_that_is_divided_twice():
     assert main(["--report", str(run.path)]) == 1
 
 
+def test_the_demo_names_the_line_of_its_planted_fault(warm, capfd):
+    port = ["task=compare", "task.vary={args:[--port]}", "task.noise=false"]
+    assert main(port) == 1
+    assert "scale=self.scale" in latest("compare").findings[0].details["source"]
+    assert "disk_budget_mb" not in capfd.readouterr().err
+    assert main([*port, "demo=healthy"]) == 0
+
+
 def test_a_side_that_crashes_fails_the_job_with_its_log():
     run = run_task("compare", write_script("raise SystemExit('no data here')"))
     assert run.status == "failed" and list(run.subjobs) == ["baseline"]
