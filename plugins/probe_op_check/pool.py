@@ -159,8 +159,9 @@ def open_pool(options: Options, seed: int, folder: Path) -> Iterator[Pool]:
     ours, theirs = socket.socketpair()
     with tempfile.TemporaryDirectory(prefix="op_check") as scratch:
         with theirs, open(folder / LOG, "ab") as log:
+            arguments = [str(theirs.fileno()), mode, scratch]
             server = subprocess.Popen(
-                [sys.executable, "-um", "probe_op_check.worker.serve", str(theirs.fileno()), mode],
+                [sys.executable, "-um", "probe_op_check.worker.serve", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

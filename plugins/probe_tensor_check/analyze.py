@@ -55,7 +55,9 @@ def _summary(run: Run, options: Options, calls: int) -> str:
     sought = "NaN and Inf"
     if options.mode == "overflow":
         sought = f"NaN, Inf and values outside {options.target_dtype}"
+    # Calls are summed every few seconds, so a process that died has not stored its last ones.
+    at_least = "at least " * any(each.state.status == "running" for each in run.processes)
     return (
-        f"Checked {counted(calls, 'call')} in {counted(steps, 'step')} for {sought}, "
+        f"Checked {at_least}{counted(calls, 'call')} in {counted(steps, 'step')} for {sought}, "
         f"and recorded {counted(rows, 'tensor')}."
     )

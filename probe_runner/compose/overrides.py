@@ -71,8 +71,9 @@ def quoted(text: str) -> str:
 def as_typed(override: str) -> str:
     """An override for display: without secrets, or the `++` and quotes that Hydra needed."""
     text = re.sub(r"'([\w/+.%*@?|:=~-]+)'", r"\1", override.removeprefix("++"))
-    if match := re.fullmatch(r"args=\[(.*)\]", text):
-        return f"args=[{','.join(without_secrets(match[1].split(',')))}]"
+    # The arguments may also be inside an option, as in `task.vary={args:[...]}`.
+    if match := re.fullmatch(r"(.*?\bargs[=:] ?\[)(.*)(\].*)", text):
+        return match[1] + ",".join(without_secrets(match[2].split(","))) + match[3]
     return text
 
 

@@ -86,9 +86,8 @@ def _quote_text(path: Path, node: yaml.Node, key: str) -> None:
     if isinstance(node, yaml.MappingNode):
         _check_keys(path, node)
         for name, value in node.value:
-            if key.startswith(
-                "task."
-            ):  # An option may be a mapping, whose names stay as typed too.
+            # An option may be a mapping, whose names stay as typed too.
+            if key.startswith("task."):
                 _quote_text(path, name, key)
             if name.value != "defaults" and value.tag != "tag:yaml.org,2002:null":
                 _quote_text(path, value, f"{key}.{name.value}".lstrip("."))

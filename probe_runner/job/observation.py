@@ -205,7 +205,7 @@ class Observation:
         elif error is None or _is_clean_exit(error):
             self._set_status("finished")
         else:
-            self._set_status("raised", f"{type(error).__name__}: {error}"[:2000])
+            self._set_status("raised", f"{type(error).__name__}: {error}"[:2000].removesuffix(": "))
 
     def _set_status(self, status: str, error: str | None = None) -> None:
         for state in (task.writer.state for task in self._tasks):

@@ -183,7 +183,7 @@ def _undrawn(series: Sequence[np.ndarray], scale: Scale) -> list[str]:
     if not values.size:
         return ["There are no values to draw."]
     remarks = {
-        "A red cross stands for Inf.": np.isinf(values).any(),
+        "A red cross stands for a value that is not finite.": np.isinf(values).any(),
         "A gap stands for NaN or no value.": np.isnan(values).any(),
         "Negative values have no place on a log axis.": scale.log and (values < 0).any(),
     }

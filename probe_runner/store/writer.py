@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from probe_runner.results.findings import Finding
+from probe_runner.results.findings import Finding, by_importance
 from probe_runner.store import files
 from probe_runner.store.state import ProcessState
 from probe_runner.store.tables import TableWriter
@@ -33,6 +33,7 @@ class ProcessWriter:
         self._modules_written = 0
         self._next_heartbeat = 0.0
         self._step_count: BinaryIO | None = None
+        self._stored_status = "running"
 
     def folder(self) -> Path:
         """This process's folder.
@@ -107,18 +108,23 @@ class ProcessWriter:
     def close(self) -> None:
         if self._step_count is not None:
             self._step_count.close()
-            Path(self._step_count.name).unlink(missing_ok=True)
+            if self._stored_status != "running":  # On a full disk, the stored state is behind.
+                Path(self._step_count.name).unlink(missing_ok=True)
 
     def write_state(self) -> None:
         self._identify(self.state)
         files.write_json(self.folder() / files.STATE, self.state)
+        self._stored_status = self.state.status
         self._next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
 
     def write_failure(self) -> None:
         try:
             self.write_state()
-        except OSError:  # The failure cannot be stored, so print it.
+        except OSError:  # The failure cannot be stored, so print it, with what was found.
             print(f"probe_runner failed. {self.state.error}", file=sys.stderr)
+            for each in by_importance(self._findings.values())[:1]:
+                where = f" at {each.file}:{each.line}" if each.file else ""
+                print(f"It had found{where}, in step {each.step}: {each.message}", file=sys.stderr)
 
     def request_stop(self, step: int) -> None:
         """Ask the other ranks to stop. This uses a file, as a collective could hang the script."""

@@ -67,6 +67,24 @@ def test_a_sudden_death_keeps_the_right_count_of_steps():
 
 
 @pytest.mark.usefixtures("warm")
+@pytest.mark.parametrize("task", ["overflow_check", "guard"])
+def test_a_finding_that_cannot_be_stored_is_printed(task, capfd):
+    write_script("""
+        import resource, torch
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(7):
+            if step == 6:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+            (model(torch.ones(2)) + (-9 if step == 6 else 9)).log().sum().backward()
+            optimizer.step()
+    """)
+    assert main([f"task={task}", "--", "train.py"]) == 3
+    assert "train.py:7, in step 6: log made NaN" in capfd.readouterr().err
+    assert latest(task).processes[0].state.steps >= 6
+
+
+@pytest.mark.usefixtures("warm")
 def test_a_finding_is_kept_if_the_process_is_killed_as_it_stops():
     write_script("""
         import os, signal, torch

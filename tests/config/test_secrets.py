@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from probe_runner.cli import main
+from probe_runner.compose.overrides import as_typed
 from probe_runner.config.secrets import without_secrets
 from support import latest, write_script
 
@@ -65,6 +66,11 @@ def test_a_secret_is_hidden_whatever_signs_it_holds(word):
 )
 def test_other_arguments_are_kept(typed):
     assert without_secrets(shlex.split(typed)) == shlex.split(typed)
+
+
+@pytest.mark.parametrize("override", ["args=[--api-key,%s]", "task.vary={args:[--api-key,%s]}"])
+def test_a_sweeps_table_hides_them_too(override):
+    assert as_typed(override % "S3CR3T") == override % "<hidden>"
 
 
 def test_no_file_holds_the_secret_and_a_rerun_asks_for_it(capfd):

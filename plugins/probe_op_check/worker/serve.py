@@ -10,6 +10,7 @@ import importlib
 import json
 import os
 import resource
+import shutil
 import signal
 import socket
 import sys
@@ -130,7 +131,7 @@ def _join_ranks(store_file: str, rank: int, ranks: int) -> None:
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
 
 
-def main(parent: Connection, mode: str) -> None:
+def main(parent: Connection, mode: str, scratch: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if mode == "ranks":
         _import_for_ranks()
@@ -148,6 +149,7 @@ def main(parent: Connection, mode: str) -> None:
             parent.send_bytes(json.dumps(answer).encode())
     for pid in workers:
         _end(pid)
+    shutil.rmtree(scratch, ignore_errors=True)  # A parent that was killed cannot remove it.
 
 
 def _import_for_ranks() -> None:
@@ -178,5 +180,5 @@ def _end(pid: int) -> int:
 
 
 if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])), sys.argv[2])
+    main(Connection(int(sys.argv[1])), *sys.argv[2:])
     os._exit(0)  # Tearing torch down takes a noticeable time, and nothing here needs it.

@@ -213,8 +213,8 @@ def test_a_name_that_cannot_be_imported_is_refused(capfd):
 
 
 @pytest.mark.usefixtures("cold")
-def test_no_process_outlives_a_killed_job(monkeypatch, tmp_path):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))  # A killed job cannot remove its scratch folder.
+def test_no_process_or_folder_outlives_a_killed_job(monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     script = write_script("""
         import pathlib, subprocess, time
 
@@ -237,3 +237,4 @@ def test_no_process_outlives_a_killed_job(monkeypatch, tmp_path):
     _, alive = psutil.wait_procs(children, timeout=5)
     assert len(children) >= 3
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+    assert not list(tmp_path.glob("op_check*"))
