@@ -35,17 +35,19 @@ if not ON_REAL_DEVICE:
 
 @pytest.fixture(scope="session", autouse=True)
 def device():
+    """The last device, so that code which assumes the current one is found out."""
     if ON_REAL_DEVICE:
         if not torch.accelerator.is_available():
             pytest.exit("This torch finds no accelerator. `make test` uses a stand-in.", 2)
-        yield torch.device(torch.accelerator.current_accelerator().type, 0)
+        kind = torch.accelerator.current_accelerator().type
+        yield torch.device(kind, torch.accelerator.device_count() - 1)
         return
     if stand_in_device.COMPILER is None:
         pytest.skip(stand_in_device.NO_COMPILER)
     stand_in_device.install()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", stand_in_device.PYTHONPATH, prepend=os.pathsep)
-        yield torch.device(stand_in_device.NAME, 0)
+        yield torch.device(stand_in_device.NAME, stand_in_device.DEVICES - 1)
 
 
 @pytest.fixture

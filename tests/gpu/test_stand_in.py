@@ -63,7 +63,7 @@ def test_freed_memory_comes_back_with_its_values(device, stand_in):
 def test_a_non_blocking_copy_arrives_with_the_next_wait(device, stand_in):
     copied = torch.ones(2, device=device).to("cpu", non_blocking=True)
     assert copied.isnan().all()
-    torch.accelerator.current_stream().synchronize()
+    torch.accelerator.current_stream(device).synchronize()
     assert copied.tolist() == [1, 1]
 
 
@@ -73,7 +73,7 @@ def test_reading_another_streams_result_is_a_race_without_an_event(device, stand
         with torch.Stream(device) as side:
             made = torch.ones(2, device=device)
         if ordered:
-            torch.accelerator.current_stream().wait_stream(side)
+            torch.accelerator.current_stream(device).wait_stream(side)
         made.sum()
     assert counts.races == (not ordered)
 

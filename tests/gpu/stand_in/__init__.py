@@ -3,7 +3,8 @@
 torch treats it as a GPU: it has a backward thread, foreach optimizers, a generator of its own, no
 NumPy view, and no mixing with CPU tensors. Freed memory is used again with its old values. A
 `non_blocking` copy to the host holds NaN until the host has waited for it. A kernel that reads what
-another stream wrote, with no event between the two, is counted as a race.
+another stream wrote, with no event between the two, is counted as a race. There are two such devices,
+each with its own streams and generator, and their tensors do not mix.
 
 It has no timings, collectives or CUDA kernels. A foreach operator counts one launch for each
 tensor, and autocast covers only the operators listed below.
@@ -20,6 +21,7 @@ import types
 from pathlib import Path
 
 NAME = "standin"
+DEVICES = 2
 SOURCE = Path(__file__).with_name("device.cpp")
 # With these on PYTHONPATH, every process that imports torch has the device.
 PYTHONPATH = os.pathsep.join(map(str, [SOURCE.with_name("autoload"), SOURCE.parents[2]]))
@@ -37,7 +39,7 @@ class State(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_int64) for name in (*COUNTERS, "memory", "peak_memory")),
         *((name, ctypes.c_int64) for name in ("no_float64", "capturing", "failed")),
-        ("default_generator", ctypes.c_void_p),
+        ("default_generators", ctypes.c_void_p * DEVICES),
     ]
 
     @contextlib.contextmanager
@@ -73,23 +75,27 @@ def install():
     module = types.ModuleType(f"torch.{NAME}")
     torch._register_device_module(NAME, module)
     torch.utils.generate_methods_for_privateuse1_backend()
-    generator = torch.Generator(NAME)
-    state.default_generator = generator._cdata
+    generators = [torch.Generator(f"{NAME}:{index}") for index in range(DEVICES)]
+    state.default_generators[:] = [each._cdata for each in generators]
+
+    def generator_of(device=NAME):
+        return generators[torch.accelerator._utils._get_device_index(device, optional=True)]
+
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
         _initialized=True,
         _is_in_bad_fork=lambda: False,
-        device_count=lambda: 1,
-        current_device=lambda: 0,
-        device=lambda index: contextlib.nullcontext(),
+        device_count=lambda: DEVICES,
+        current_device=torch.accelerator.current_device_index,
+        device=lambda index: torch.accelerator.device_index(generator_of(index).device.index),
         get_device_name=lambda device=None: "Stand-in",
         synchronize=torch.accelerator.synchronize,
         current_stream=torch.accelerator.current_stream,
         is_current_stream_capturing=lambda: bool(state.capturing),
-        manual_seed_all=generator.manual_seed,
-        get_rng_state=lambda device=None: generator.get_state(),
-        set_rng_state=lambda new_state, device=None: generator.set_state(new_state),
+        manual_seed_all=lambda seed: [each.manual_seed(seed) for each in generators],
+        get_rng_state=lambda device=NAME: generator_of(device).get_state(),
+        set_rng_state=lambda new_state, device=NAME: generator_of(device).set_state(new_state),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         _autocast=_register_autocast(torch),
     )

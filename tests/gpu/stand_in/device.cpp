@@ -14,6 +14,7 @@
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <sys/mman.h>
 #include <torch/library.h>
@@ -22,11 +23,13 @@
 #include <map>
 #include <mutex>
 
+constexpr int kDevices = 2;
+
 // Python reads and writes this through ctypes, so `State` in __init__.py has the same fields.
 struct State {
   int64_t waits, launches, bytes_to_host, races, memory, peak_memory;
   int64_t no_float64, capturing, failed;
-  c10::GeneratorImpl* default_generator;
+  c10::GeneratorImpl* default_generators[kDevices];
 };
 extern "C" {
 State stand_in_state;
@@ -37,7 +40,6 @@ namespace {
 using at::Tensor;
 State& state = stand_in_state;
 constexpr auto kType = c10::DeviceType::PrivateUse1;
-const c10::Device kDevice(kType, 0);
 const c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 // Tensors may be freed while the process exits, so what they need is never destroyed.
@@ -48,15 +50,28 @@ T& forever() {
 }
 #define LOCKED std::lock_guard<std::recursive_mutex> lock(forever<std::recursive_mutex>())
 
+thread_local c10::DeviceIndex current_index = 0;
+
+// A device without an index is the current one.
+c10::Device resolved(std::optional<c10::Device> device = {}) {
+  return device && device->has_index() ? *device : c10::Device(kType, current_index);
+}
+
 // A kernel moves its operands to the CPU and back. Those copies are not the script's.
 thread_local bool inside_kernel = false;
 
 // ---- Streams. A clock holds, for each stream, the last launch that is known to have ended.
 
-constexpr int kStreams = 8;
+// Each device has streams of its own. They are numbered together, and a device's first is its default.
+constexpr int kStreamsEach = 8, kStreams = kDevices * kStreamsEach;
 using Clock = std::array<int64_t, kStreams>;
 Clock stream_clocks[kStreams], host_clock;
-thread_local int current_stream = 0;
+thread_local int current_streams[kDevices];
+
+int stream_on(c10::Device device) {
+  auto index = resolved(device).index();
+  return index * kStreamsEach + current_streams[index];
+}
 
 struct Launch {
   int stream = 0;
@@ -111,7 +126,7 @@ struct Memory final : c10::Allocator {
       mmap(nullptr, kSize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 
   c10::DataPtr allocate(size_t bytes) override {
-    if (!bytes) return {nullptr, kDevice};
+    if (!bytes) return {nullptr, resolved()};
     LOCKED;
     size_t size = (bytes + kAlignment - 1) & ~(kAlignment - 1);
     char* gap = base;
@@ -122,7 +137,7 @@ struct Memory final : c10::Allocator {
     TORCH_CHECK_WITH(OutOfMemoryError, gap + size <= base + kSize, "The stand-in is out of memory");
     forever<Blocks>()[gap] = {size, {}};
     state.peak_memory = std::max(state.peak_memory, state.memory += size);
-    return {gap, gap, release, kDevice};
+    return {gap, gap, release, resolved()};
   }
   static void release(void* start) {
     LOCKED;
@@ -139,11 +154,11 @@ Block* block_of(const Tensor& tensor) {
   return found == forever<Blocks>().end() ? nullptr : &found->second;
 }
 
-Launch launch(const std::vector<Tensor>& read, const std::vector<Tensor>& written) {
+Launch launch(int stream, const std::vector<Tensor>& read, const std::vector<Tensor>& written) {
   LOCKED;
-  Clock& clock = stream_clocks[current_stream];
+  Clock& clock = stream_clocks[stream];
   advance(clock, host_clock);
-  Launch self{current_stream, clock[current_stream] = ++state.launches};
+  Launch self{stream, clock[stream] = ++state.launches};
   for (auto& tensor : read)
     if (auto* block = block_of(tensor)) state.races += !block->writer.before(clock);
   for (auto& tensor : written)
@@ -152,6 +167,7 @@ Launch launch(const std::vector<Tensor>& read, const std::vector<Tensor>& writte
 }
 
 void resize_storage(const c10::Storage& storage, size_t bytes) {
+  c10::DeviceGuard on(storage.device());
   auto fresh = forever<Memory>().allocate(bytes);
   if (size_t kept = std::min(bytes, storage.nbytes())) std::memcpy(fresh.get(), storage.data(), kept);
   storage.set_data_ptr_noswap(std::move(fresh));
@@ -168,13 +184,15 @@ at::ScalarType supported(std::optional<at::ScalarType> asked) {
 }
 
 #define FACTORY_OPTIONS \
-  std::optional<at::ScalarType> dtype, std::optional<at::Layout>, std::optional<at::Device>, std::optional<bool>
+  std::optional<at::ScalarType> dtype, std::optional<at::Layout>, std::optional<at::Device> device, std::optional<bool>
 
 Tensor make_empty(at::IntArrayRef shape, FACTORY_OPTIONS, std::optional<at::MemoryFormat> format) {
+  c10::DeviceGuard on(resolved(device));
   return at::detail::empty_generic(shape, &forever<Memory>(), kKeys, supported(dtype), format);
 }
 
 Tensor make_strided(at::IntArrayRef shape, at::IntArrayRef strides, FACTORY_OPTIONS) {
+  c10::DeviceGuard on(resolved(device));
   return at::detail::empty_strided_generic(shape, strides, &forever<Memory>(), kKeys, supported(dtype));
 }
 
@@ -207,10 +225,13 @@ Tensor as_cpu(const Tensor& tensor) {
 Tensor copy(const Tensor& source, const Tensor& target, bool non_blocking) {
   LOCKED;
   if (!inside_kernel) {
-    Launch self = launch({source}, {target});
+    int stream = stream_on((target.is_cpu() ? source : target).device());
+    // A copy between two devices is ordered after the work of both.
+    if (!source.is_cpu()) advance(stream_clocks[stream], stream_clocks[stream_on(source.device())]);
+    Launch self = launch(stream, {source}, {target});
     if (target.is_cpu()) state.bytes_to_host += source.nbytes();
-    if (source.is_cpu()) deliver_copies(stream_clocks[current_stream]);
-    if (source.is_cpu() != target.is_cpu() && !non_blocking) wait_for(stream_clocks[current_stream]);
+    if (source.is_cpu()) deliver_copies(stream_clocks[stream]);
+    if (source.is_cpu() != target.is_cpu() && !non_blocking) wait_for(stream_clocks[stream]);
     if (target.is_cpu() && non_blocking && target.numel()) {
       forever<std::vector<LateCopy>>().push_back({self, as_cpu(source).clone(), target.tensor_data()});
       return target.is_floating_point() ? target.fill_(NAN) : target.fill_(1);
@@ -225,15 +246,15 @@ Tensor copy_and_resize(const Tensor& source, const Tensor& target) {
 }
 
 at::Scalar item(const Tensor& self) {
-  wait_for(stream_clocks[current_stream]);
+  wait_for(stream_clocks[stream_on(self.device())]);
   return as_cpu(self).item();
 }
 
 // ---- Every other operator.
 
 struct Generator final : at::CPUGeneratorImpl {
-  Generator() {
-    device_ = kDevice;
+  explicit Generator(c10::Device device) {
+    device_ = device;
     key_set_ = kKeys;
   }
 };
@@ -256,6 +277,17 @@ bool contains(const std::string& name, std::initializer_list<const char*> words)
   return std::any_of(words.begin(), words.end(), [&](auto word) { return name.find(word) != name.npos; });
 }
 
+// As on CUDA, only a scalar or the indices of `x[...]` may be left on the CPU.
+c10::Device common_device(const std::string& name, const std::vector<Tensor>& tensors) {
+  auto first = std::find_if(tensors.begin(), tensors.end(), [](auto& each) { return !each.is_cpu(); });
+  auto device = first == tensors.end() ? resolved() : first->device();
+  bool indexes = name == "aten::index" || contains(name, {"index_put"});
+  for (auto& tensor : tensors)
+    TORCH_CHECK(tensor.device() == device || tensor.is_cpu() && (!tensor.dim() || indexes),
+                "Expected all tensors to be on the same device in ", name);
+  return device;
+}
+
 void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (inside_kernel) return at::native::cpu_fallback(op, stack);
   const auto& schema = op.schema();
@@ -268,15 +300,14 @@ void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (value->isGenerator()) given = std::exchange(*value, c10::IValue()).toGenerator();
     ++value;
   }
-  TORCH_CHECK(!given || given->device() == kDevice, "Expected a generator of the device for ", schema.name());
-  for (auto& tensor : read)
-    TORCH_CHECK(!tensor.is_cpu() || !tensor.dim() || contains(schema.name(), {"index"}),
-                "Expected all tensors to be on the same device in ", schema.name());
+  TORCH_CHECK(!given || given->device().type() == kType, "Expected a generator of the device for ", schema.name());
+  auto device = common_device(schema.name(), read.empty() ? written : read);
+  int stream = stream_on(device);
   // The host needs these results, or their sizes, before it can go on.
   if (contains(schema.name(), {"::nonzero", "::equal", "::masked_select", "unique", "::bincount"}))
-    wait_for(stream_clocks[current_stream]);
+    wait_for(stream_clocks[stream]);
 
-  auto* generator = given ? given->unsafeGetGeneratorImpl() : state.default_generator;
+  auto* generator = given ? given->unsafeGetGeneratorImpl() : state.default_generators[device.index()];
   bool draws = op.hasTag(at::Tag::nondeterministic_seeded);
   inside_kernel = true;
   if (draws) trade_states(generator);
@@ -286,31 +317,35 @@ void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   });
   at::native::cpu_fallback(op, stack);
   for (auto& result : torch::jit::last(*stack, schema.returns().size())) collect(result, written);
-  launch(read, written);
+  launch(stream, read, written);
 }
 
 // ---- What torch asks of a device besides operators.
 
 struct Runtime final : c10::impl::DeviceGuardImplInterface {
   using Stream = c10::Stream;
-  static Stream stream(int number) { return Stream(Stream::UNSAFE, kDevice, number); }
-  static Clock& clock(const Stream& of) { return stream_clocks[of.id()]; }
+  static Stream stream(c10::Device device, int number) { return Stream(Stream::UNSAFE, resolved(device), number); }
+  static Clock& clock(const Stream& of) { return stream_clocks[of.device_index() * kStreamsEach + of.id()]; }
   static Clock& clock(void* event) { return *static_cast<Clock*>(event); }
 
   c10::DeviceType type() const override { return kType; }
-  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
-  c10::Device getDevice() const override { return kDevice; }
-  c10::Device exchangeDevice(c10::Device) const override { return kDevice; }
-  void setDevice(c10::Device) const override {}
-  void uncheckedSetDevice(c10::Device) const noexcept override {}
-
-  Stream getStream(c10::Device) const override { return stream(current_stream); }
-  Stream getDefaultStream(c10::Device) const override { return stream(0); }
-  Stream getNewStream(c10::Device, int) const override {
-    static int made = 0;
-    return stream(1 + made++ % (kStreams - 1));
+  c10::DeviceIndex deviceCount() const noexcept override { return kDevices; }
+  c10::Device getDevice() const override { return resolved(); }
+  c10::Device exchangeDevice(c10::Device next) const override {
+    return {kType, std::exchange(current_index, resolved(next).index())};
   }
-  Stream exchangeStream(Stream next) const override { return stream(std::exchange(current_stream, next.id())); }
+  void setDevice(c10::Device next) const override { exchangeDevice(next); }
+  void uncheckedSetDevice(c10::Device next) const noexcept override { exchangeDevice(next); }
+
+  Stream getStream(c10::Device on) const override { return stream(on, stream_on(on) % kStreamsEach); }
+  Stream getDefaultStream(c10::Device on) const override { return stream(on, 0); }
+  Stream getNewStream(c10::Device on, int) const override {
+    static int made = 0;
+    return stream(on, 1 + made++ % (kStreamsEach - 1));
+  }
+  Stream exchangeStream(Stream next) const override {
+    return stream(next.device(), std::exchange(current_streams[next.device_index()], next.id()));
+  }
   bool isStreamCapturing(const Stream&) const { return state.capturing; }  // Older torch lacks it.
 
   void record(void** event, const Stream& on, c10::DeviceIndex, c10::EventFlag) const override {
@@ -329,9 +364,9 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
     if (event) wait_for(clock(event));
   }
   void synchronizeStream(const Stream& of) const override { wait_for(clock(of)); }
-  void synchronizeDevice(c10::DeviceIndex) const override {
+  void synchronizeDevice(c10::DeviceIndex index) const override {
     Clock all{};
-    for (auto& each : stream_clocks) advance(all, each);
+    for (int each = 0; each < kStreamsEach; ++each) advance(all, clock(stream({kType, index}, each)));
     wait_for(all);
   }
 };
@@ -340,7 +375,9 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
-  at::Generator getNewGenerator(c10::DeviceIndex) const override { return at::make_generator<Generator>(); }
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return at::make_generator<Generator>(resolved(c10::Device(kType, index)));
+  }
   c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     resize_storage(storage, bytes);
