@@ -77,14 +77,19 @@ class Births:
                 yield output, trails
 
     def _inputs(self, call: Call, output: Operand) -> list[Operand]:
-        """A backward kernel expects the infinities in its forward's side results."""
         inputs = inputs_of(self._session, call, output)
-        for index, each in enumerate(inputs if call.phase == "backward" else ()):
-            if each.bad and any(
-                trail.birth.for_backward for trail in self._labels.get(each.values)
-            ):
-                inputs[index] = each._replace(bad=Bad.NONE)
-        return inputs
+        return [x._replace(bad=Bad.NONE) if self._is_harmless(call, x) else x for x in inputs]
+
+    def _is_harmless(self, call: Call, given: Operand) -> bool:
+        """Whether a bad input cannot explain a bad output.
+
+        A backward kernel expects the infinities in its forward's side results, and a custom kernel
+        is given new memory in order to fill it.
+        """
+        births = [trail.birth for trail in self._labels.get(given.values)] if given.bad else []
+        if call.custom and given.overwritten and _all_garbage(births):
+            return True
+        return call.phase == "backward" and any(each.for_backward for each in births)
 
     def _inherited(self, call: Call, output: Operand, inputs: list[Operand]) -> list[Trail]:
         bad_inputs = [each for each in inputs if each.bad]
@@ -119,7 +124,7 @@ class Births:
             or (each.kind is Kind.DELIBERATE and operand.bad == Bad.NAN != each.bad)
             for each in births
         )
-        if is_stale:
+        if is_stale or call.family == "Triton" and _all_garbage(births):
             self._labels.put(operand.values, self._written_unseen(call, operand))
 
     def _known(self, operand: Operand) -> list[Trail]:
@@ -144,11 +149,16 @@ class Births:
         if not operand.values.untyped_storage().resizable():
             return None  # NumPy shares this memory, so the value is data.
         allocation = self._allocation(operand)
+        result = None if operand.values.is_cpu else self._lineage.of(operand.values)
+        if result is not None and result.call.info.role == "factory":
+            allocation = result.call  # No data reaches a device unseen, so a kernel filled it.
         return enclosing_custom(allocation or call) or allocation
 
     def _written_unseen(self, writer: Call, operand: Operand) -> list[Trail]:
         """`writer.memo` has the trails of its inputs. An allocation has no known inputs."""
         given: list[Trail] = writer.memo or []
+        if writer.family == "Triton":  # Its results are among its arguments.
+            given = [trail for trail in given if trail.birth.kind is not Kind.UNINITIALISED]
         if writer.kind == "kernel":
             given = [Trail(birth) for birth in self._origins.suspects()[:1]]
         is_mask = all(trail.birth.kind >= Kind.DELIBERATE for trail in given)
@@ -245,6 +255,10 @@ def _garbage(values: torch.Tensor) -> tuple[int, int]:
     whole = whole_storage(values)
     whole = whole.float() if whole.element_size() == 1 else whole
     return int(whole.isnan().count_nonzero()), int(whole.isinf().count_nonzero())
+
+
+def _all_garbage(births: list[Birth]) -> bool:
+    return bool(births) and all(each.kind is Kind.UNINITIALISED for each in births)
 
 
 def _plain_trail(kind: Kind, call: Call, operand: Operand) -> list[Trail]:

@@ -1,7 +1,8 @@
 """Finds the bad values that no kernel of torch's made: those of Triton, C++ and compiled code.
 
 Such code writes through an address, so its results are read where it ends: after a custom autograd
-function, its backward or a compiled graph, and after the step of an optimizer that is not torch's.
+function, its backward, a Triton launch or a compiled graph, and after the step of an optimizer that
+is not torch's.
 """
 
 import math

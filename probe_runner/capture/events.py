@@ -19,7 +19,7 @@ class Call:
 
     Its tensors are there only while a handler runs: keeping a Call keeps none of them alive.
 
-    kind      `module`, `api` (custom autograd functions too), `kernel`, or a compiled `graph`
+    kind      `module`, `api` (custom functions, Triton launches), `kernel`, or a compiled `graph`
     name      the record name; `op` is the function's name or the module's class
     family    the first word of the name, such as `Module`, `Tensor`, `Autograd` or `Aten`
     info      what kind of op it is; nothing is known of a module or a custom function
@@ -234,6 +234,17 @@ def result_slots(result: Any) -> Slots:
     if isinstance(result, torch.Tensor):
         return [("output.0", result)]
     return slots("output", result)
+
+
+def written_slots(places: Sequence[tuple[int, str]], args: Any, kwargs: dict[str, Any]) -> Slots:
+    """The tensors at the positions or names that an operator's schema says it writes to."""
+    if places == ((0, "self"),) and args and isinstance(args[0], torch.Tensor):
+        return [("input.0", args[0])]
+    values = {
+        index if index < len(args) else name: args[index] if index < len(args) else kwargs.get(name)
+        for index, name in places
+    }
+    return slots("input", values)
 
 
 def wait_for_copy(call: Call) -> None:

@@ -23,6 +23,7 @@ from probe_runner.capture.sources.functions import ApiSource
 from probe_runner.capture.sources.kernels import KernelSource
 from probe_runner.capture.sources.modules import ModuleSource
 from probe_runner.capture.sources.optimizers import OptimizerSource
+from probe_runner.capture.sources.triton_launches import TritonSource
 from probe_runner.capture.tracker import Tracker
 from probe_runner.capture.user_files import is_own_file, is_user_file
 from probe_runner.capture.warning_sites import install_warning_sites
@@ -61,6 +62,7 @@ def _install_modes(tracker: Tracker, runner: CallRunner, undo: ExitStack) -> Non
     wants_kernels = any(each.wants_kernels for each in tracker.bus.subscribers)
     if wants_kernels or tracker.kinds != ("module",):
         api.install_custom_functions(undo)
+        TritonSource(tracker, runner).install(undo)
     if wants_kernels:
         CustomCodeSource(tracker, runner).install(undo)
     undo.callback(tracker.modes.switch, False, False)

@@ -13,7 +13,7 @@ Role = Literal[
 ]
 
 # The user chooses the names of these records, so a name says nothing about what they compute.
-_NAMED_BY_USER = ("Module", "Autograd")
+_NAMED_BY_USER = ("Module", "Autograd", "Triton")
 _OPERATOR = re.compile(
     r"__([ir])(add|sub|mul|div|truediv|floordiv|mod|pow|matmul|and|or|xor|lshift|rshift)__"
 )

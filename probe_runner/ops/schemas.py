@@ -1,6 +1,7 @@
 """What torch itself knows about an operation. Where it knows, that wins over the table."""
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ def kernel_info(kernel: Any) -> OpInfo:
     )
 
 
+@cache
 def written_arguments(kernel: Any) -> tuple[tuple[int, str], ...]:
     """The position and name of each argument that a kernel may write to."""
     schema = getattr(kernel, "_schema", None)

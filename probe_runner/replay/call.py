@@ -119,6 +119,8 @@ class FunctionRerun(Rerun):
         super().__init__()
         if call.family == "Autograd" and call.func.__self__.__module__.startswith("torch."):
             raise Skip("it is one of torch's own hooks, and may communicate")
+        if call.family == "Triton":
+            raise Skip("it launches a Triton kernel, which a copy's other strides would mislead")
         self.runs_user_code = call.custom
         self.writes = call.custom or bool(call.written)
         self.sparse_grad = bool(call.kwargs.get("sparse") or call.kwargs.get("sparse_grad"))

@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -69,11 +68,8 @@ def _may_communicate(kernel: Any) -> bool:
     return distributed and getattr(kernel, "namespace", None) not in ("aten", "prim", "profiler")
 
 
-_written_arguments = cache(written_arguments)
-
-
 def written_tensors(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    places = _written_arguments(kernel)
+    places = written_arguments(kernel)
     return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
 
 

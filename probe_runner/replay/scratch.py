@@ -47,6 +47,12 @@ class _ScratchGuard(Guard):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
+def _default_device() -> contextlib.AbstractContextManager[Any]:
+    """torch takes that mode off while it handles a call such as `loss.backward()`."""
+    device = torch.get_default_device()
+    return contextlib.nullcontext() if device.type == "cpu" else device
+
+
 @contextlib.contextmanager
 def scratch_models(
     models: Sequence[nn.Module],
@@ -77,7 +83,7 @@ def scratch_models(
                 for module in modules:
                     _make_scratch(module, stand_in, weights or {})
                 # A forward may rely on a default device, which is a function mode.
-                with torch._C._EnableTorchFunction():
+                with torch._C._EnableTorchFunction(), _default_device():
                     yield guard
         except Skip:
             raise

@@ -138,7 +138,7 @@ def _calls(columns: Columns, renamed: Callable[[str], str]) -> Iterator[Recorded
 def _operation(op: str, family: str) -> tuple[str, OpInfo, bool]:
     """The `op`, `info` and `custom` of a call."""
     info = op_info(op, family)
-    if family in ("Module", "Autograd"):
+    if family in ("Module", "Autograd", "Triton"):
         return f"{family}.{op}", info, True  # The prefix keeps a class `mul` apart from the op.
     name = _PAIRED_WITH.get(info.name, info.name)
     return f"foreach_{name}" if info.per_item else name, info, False

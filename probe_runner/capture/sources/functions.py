@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from probe_runner.capture.autograd_nodes import next_node_number
-from probe_runner.capture.events import Call, FunctionCall
+from probe_runner.capture.events import Call, FunctionCall, written_slots
 from probe_runner.capture.graph_recording import is_tracing
 from probe_runner.capture.patches import wrap
 from probe_runner.capture.sources.calls import CallRunner
 from probe_runner.capture.sources.custom_code import announced
 from probe_runner.capture.tracker import Tracker
 from probe_runner.ops.info import OpInfo, is_in_place, op_info
-from probe_runner.ops.schemas import function_info, is_custom
+from probe_runner.ops.schemas import function_info, is_custom, written_arguments
 from probe_runner.tensors.nested import Slots, slots
 
 # Calls that compute no tensor. Leaving them out early saves reading their arguments.
@@ -132,6 +132,8 @@ class ApiSource(TorchFunctionMode):
         call.func, call.args, call.kwargs, call.custom = func, args, kwargs, label.custom
         if label.family == "Distributed":
             call.collective = True
+        elif label.custom and (kernel := _only_overload(func)) is not None:
+            call.written = written_slots(written_arguments(kernel), args, kwargs)
         elif kwargs or label.info.in_place:
             call.written = _written(call)
         return call
@@ -175,6 +177,13 @@ def wrap_custom_functions(undo: ExitStack, make: Callable[[Any], Any]) -> None:
     calls_base = isinstance(vars(function.Function)["apply"], classmethod)
     owner = function._SingleLevelFunction if calls_base else function.Function
     wrap(undo, owner, "apply", make)
+
+
+def _only_overload(func: Any) -> Any:
+    """A custom op's kernel, whether it was called as `ops.my.op` or as `ops.my.op.default`."""
+    if isinstance(func, torch._ops.OpOverloadPacket) and len(names := func.overloads()) == 1:
+        return getattr(func, names[0])
+    return func if isinstance(func, torch._ops.OpOverload) else None
 
 
 def _written(call: Call) -> Slots:

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 import torch
 
 from probe_runner.capture.changed_bits import CHANGED_BITS
-from probe_runner.capture.events import Call
+from probe_runner.capture.events import Call, written_slots
 from probe_runner.capture.modes import DispatchMode
 from probe_runner.capture.sources.backward import ENGINE_CODE
 from probe_runner.capture.tracker import Tracker
 from probe_runner.ops.info import OpInfo
 from probe_runner.ops.schemas import is_custom, kernel_info, written_arguments
-from probe_runner.tensors.nested import Slots, slots
 
 _current_node = torch._C._current_autograd_node
 _dispatch_mode = torch._C._get_dispatch_mode
@@ -114,7 +113,7 @@ class KernelSource(DispatchMode):
         call = self._open(kernel)
         call.func, call.args, call.kwargs, call.collective = func, args, kwargs, kernel.collective
         if kernel.written:
-            call.written = _written(kernel, args, kwargs)
+            call.written = written_slots(kernel.written, args, kwargs)
         if kernel.op in CHANGED_BITS and (change := CHANGED_BITS[kernel.op]).applies(args):
             tracker.owner.note(f"Watching kernels can change the last bits of {change.what}.")
         if not is_elsewhere:
@@ -176,13 +175,3 @@ class KernelSource(DispatchMode):
 
 
 _DISTRIBUTED_TYPES = ("DTensor", "AsyncCollectiveTensor")
-
-
-def _written(kernel: _Kernel, args: Any, kwargs: dict[str, Any]) -> Slots:
-    if kernel.written == ((0, "self"),) and isinstance(args[0], torch.Tensor):
-        return [("input.0", args[0])]
-    values = {
-        index if index < len(args) else name: args[index] if index < len(args) else kwargs.get(name)
-        for index, name in kernel.written
-    }
-    return slots("input", values)
