@@ -53,6 +53,15 @@ def unreproduced(suspect: "Suspect", case: "Case", why: str) -> Finding:
     return _at(finding, case.stack if is_of_a_backward else case.tape.entries[-1].stack)
 
 
+def device_failed(case: "Case") -> Finding:
+    message = "The device failed in this step, so the step could be neither read nor replayed."
+    details = {
+        "cause": "A kernel tripped an assert: an index out of range, or a NaN given to a loss.",
+        "remedy": _trace_it(case.step),
+    }
+    return Finding("critical", "device_error", message, None, case.step, details=details)
+
+
 def spoilt_weight(suspect: "Suspect", name: str, step: int, stack: Sequence[Any]) -> Finding:
     message = f"Parameter {name} became {suspect.bad} after finite gradients.".replace("  ", " ")
     details = {

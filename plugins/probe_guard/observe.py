@@ -138,7 +138,11 @@ class Guard:
         case.weights = self._weights() if update or self._has_gradients or is_last else []
         case.optimizers, case.past_update = taping.optimizers(), self._past_update
         case.crash = session.crash if is_last else None
-        loss, norm = self._read(case, update)
+        try:
+            loss, norm = self._read(case, update)
+        except torch.AcceleratorError:
+            session.report(messages.device_failed(case), "device_error")
+            raise
         self._losses, self._outputs, self._clipped_norm, self._has_gradients = [], [], None, False
         if update is not None:
             self._judge_update(case, update)

@@ -159,7 +159,7 @@ class Births:
         given: list[Trail] = writer.memo or []
         if writer.family == "Triton":  # Its results are among its arguments.
             given = [trail for trail in given if trail.birth.kind is not Kind.UNINITIALISED]
-        if writer.kind == "kernel":
+        elif writer.kind == "kernel":
             given = [Trail(birth) for birth in self._origins.suspects()[:1]]
         is_mask = all(trail.birth.kind >= Kind.DELIBERATE for trail in given)
         if given and not (is_mask and operand.bad == Bad.NAN):

@@ -99,6 +99,8 @@ class CallRecorder:
     def before_call(self, call: Call) -> None:
         """Inputs are read now, because the call may overwrite them."""
         self.reuse.before_call(call)
+        if call.custom:
+            self._uninitialized.before_custom(call)
         call.memo = memo = _Memo(formula_of(call, self._session), [])
         if self._mode == "abort":
             self._judge(self._formulas.release_before(call, memo.formula))

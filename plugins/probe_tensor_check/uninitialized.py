@@ -73,13 +73,19 @@ class UninitializedMemory:
         contents = None if values.is_cpu else self._summarize(_whole(values))
         return _Memory(_fingerprint(values), contents)
 
+    def before_custom(self, call: Call) -> None:
+        """torch counts a custom kernel's write before it runs, which is not a hidden write."""
+        for values in _plain(call.written) if call.kind == "kernel" else ():
+            if (memory := self._memories.get(values)) is not None and not values.is_cpu:
+                memory.fingerprint = _fingerprint(values)
+
     def update(self, call: Call, read_unwritten: bool) -> None:
         """Take note of what a finished call allocated and wrote."""
         for values in _unused_seeds(call):
             self._memories[values], self.in_use = self._as_it_is(values), True
         # A custom kernel's results are written, even with the values that the memory held before.
         for values in _plain(call.outputs) if call.custom and self.in_use else ():
-            if call.kind != "module" and not values.is_cpu:
+            if call.kind != "module" and not (values.is_cpu or call.written):
                 self._memories.pop(values)
         if not (read_unwritten or _allocates(call)) or call.kind == "module":
             return
@@ -170,7 +176,7 @@ def _writes_values(call: Call) -> bool:
     return bool(call.written) and call.info.role not in ("view", "allocate", "manage")
 
 
-def _plain(slots: list[tuple[str, torch.Tensor]]) -> list[torch.Tensor]:
+def _plain(slots: Sequence[tuple[str, torch.Tensor]]) -> list[torch.Tensor]:
     return [values for _, tensor in slots if (values := readable(tensor)) is not None]
 
 

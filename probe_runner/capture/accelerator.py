@@ -24,7 +24,10 @@ def install_accelerator_rules(tracker: Tracker, undo: ExitStack) -> None:
 
     def is_capturing() -> bool:
         # A wait would void the graph. Asking a device that is not in use would start it.
-        capturing = module.is_initialized() and module.is_current_stream_capturing()
+        try:
+            capturing = module.is_initialized() and module.is_current_stream_capturing()
+        except torch.AcceleratorError:
+            return False  # The device has failed, and the tasks must still report what they know.
         if capturing:
             tracker.owner.note(_GRAPH_NOTE)
         return bool(capturing)

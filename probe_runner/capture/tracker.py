@@ -157,6 +157,8 @@ class Tracker:
             self.refresh()
 
     def fail(self, error: Exception) -> None:
+        if self.bus.is_scripts_error is not None and self.bus.is_scripts_error(error):
+            return
         self.halt()
         self.owner.failed(error)
 

@@ -14,11 +14,11 @@ SEVERITIES = ("critical", "high", "medium", "info")
 LEVELS = ("L0", "L1", "L2", "mix")
 
 _MODULE_NAME = r"Module\..+\.(forward|backward)\.\d+"
-_API_NAME = r"(Torch|Tensor|Functional|Distributed|Autograd)\.[^.]+\.\d+\.(forward|backward)"
+_API_NAME = r"(Torch|Tensor|Functional|Distributed|Autograd|Triton)\.[^.]+\.\d+\.(forward|backward)"
 _RECORD_NAMES = {
     "L0": (_MODULE_NAME, "Module.fc1.Linear.forward.0"),
     "L1": (_API_NAME, "Functional.linear.0.forward"),
-    "L2": (r"Aten\.[^.]+\.\d+\.(forward|backward)", "Aten.addmm.0.forward"),
+    "L2": (r"(Aten|Triton)\.[^.]+\.\d+\.(forward|backward)", "Aten.addmm.0.forward"),
     "mix": (f"{_MODULE_NAME}|{_API_NAME}", "Module.fc1.Linear.forward.0"),
 }
 

@@ -80,7 +80,8 @@ class Recorder:
         tracker = self._tracker
         if self.inside or tracker.thread.busy or tracker.replays or not tracker.watching:
             return False
-        return threading.get_ident() == self._thread
+        is_paused = tracker.bus.is_paused  # The tape's copies must not get into a CUDA graph.
+        return threading.get_ident() == self._thread and not (is_paused and is_paused())
 
     def resume(self) -> None:
         if not (self.inside or self._closed) and threading.get_ident() == self._thread:

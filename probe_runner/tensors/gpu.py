@@ -39,6 +39,8 @@ class FusedKernel:
         except (torch.AcceleratorError, torch.OutOfMemoryError):
             raise  # torch's ops would fare no better.
         except Exception as error:
+            # Triton has an error of its own for a failed device. This raises torch's.
+            torch.accelerator.synchronize(self._device)
             reason = str(error).strip().rpartition("\n")[2]
             self.failure = (
                 f"The Triton kernel for summaries failed on {self._device} "

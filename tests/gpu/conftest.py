@@ -12,7 +12,7 @@ To add tests, write `test_<task>.py` here and use `support.probed` as anywhere e
     stand_in        the stand-in's counters and switches. A test that uses it skips on a real one
                         with stand_in.counting() as counts: ...   # then counts.waits, .launches
                         with stand_in.switched(capturing=True): ...   # or no_float64, or failed
-                        stand_in.failed = True   # every later wait raises, until the test ends
+                        stand_in.failed = 1   # the next wait raises, and after it every call
     stand_in_kernel `stand_in_kernel("binary_cross_entropy", function)` imitates a CUDA kernel
     gpu.helpers     `write_unseen` and `read_unseen` use a raw address as a Triton kernel does, and
                     `transformer_step` and `step_cost` give the step that budgets are counted on

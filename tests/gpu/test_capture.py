@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gpu.helpers import read_unseen
+from probe_runner import probe
 from support import probed
 from support.recorder import observed_by
 
@@ -90,7 +92,7 @@ def test_an_overflow_while_a_gradient_accumulates_has_the_backwards_line(device)
     assert ".backward()" in first.details["source"]
 
 
-@pytest.mark.parametrize("task", ["overflow_check", "tensor_check", "checkup"])
+@pytest.mark.parametrize("task", ["overflow_check", "tensor_check", "checkup", "guard"])
 def test_a_graph_is_captured_with_no_wait_and_the_report_says_so(device, stand_in, task):
     def work():
         layer, x = nn.Linear(8, 8).to(device), torch.ones(2, 8).to(device)
@@ -103,3 +105,26 @@ def test_a_graph_is_captured_with_no_wait_and_the_report_says_so(device, stand_i
     run = probed(task, work)
     assert run.status == "clean"
     assert any("CUDA graph was not observed" in note for note in run.notes)
+
+
+@pytest.mark.parametrize(
+    ("task", "kind"),
+    [("overflow_check", "origin"), ("tensor_check", "device_error"), ("guard", "device_error")],
+)
+def test_a_failed_device_leaves_a_finding_in_its_step(
+    device, stand_in, stand_in_kernel, task, kind
+):
+    def asserting(x, *_):
+        result = x.sum()
+        stand_in.failed = 2 * bool(read_unseen(x).isnan().any())
+        return result
+
+    stand_in_kernel("binary_cross_entropy", asserting)
+    layer, ones = nn.Linear(1, 1).to(device), torch.ones(1, device=device)
+    optimizer = torch.optim.SGD(layer.parameters())
+    with pytest.raises(torch.AcceleratorError), probe(task) as running:
+        for sign in (1, 1, -1):
+            shares = layer((ones * sign).log()).sigmoid()
+            nn.functional.binary_cross_entropy(shares, ones).backward()
+            optimizer.step()
+    assert [(each.kind, each.step) for each in running.run.findings] == [(kind, 2)]

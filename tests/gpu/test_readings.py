@@ -111,7 +111,7 @@ def test_grad_probe_stores_the_cpus_signs_and_shares(device, small_pieces):
     def update(where):
         weight = torch.nn.Parameter(torch.ones_like(gradient, device=where))
         weight.grad = gradient.to(where)
-        torch.optim.SGD([weight], lr=0.1).step()
+        torch.optim.SGD([weight], lr=0.125).step()  # Only a CPU rounds `lr` to bfloat16.
 
     ours, cpus = (
         probed("grad_probe", lambda on=on: update(on), level="mix") for on in (device, "cpu")

@@ -35,8 +35,8 @@ class RawLog(torch.autograd.Function):
 )
 def test_what_a_kernel_writes_through_an_address_is_read(device, kernel, op):
     def work():
-        torch.ones(3, device=device)  # The allocator may hand this memory out again.
-        kernel(torch.tensor([1.0, -1.0, -2.0], device=device)).tanh()
+        # Memory that is used again must not hold this very result from the last case.
+        kernel(torch.tensor([float(len(op)), -1, -2], device=device)).tanh()
 
     run = probed("tensor_check", work)
     assert [(each.op, each.details["made_here"]) for each in run.findings] == [(op, op == "RawLog")]

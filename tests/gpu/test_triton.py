@@ -18,19 +18,26 @@ from support.summaries import assert_same_summary, hard_tensors
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux.")
 
+# Triton specializes a kernel for its arguments, so this goes the way of a launch, and stops short.
 COMPILE_FOR_CUDA = """if True:
-    import triton
+    import torch, triton
     from triton.backends.compiler import GPUTarget
-    from probe_runner.tensors.triton_kernel import OPTIONS, merge, scan
+    from probe_runner.tensors.triton_kernel import reduce
 
-    def compile(kernel, **types):
-        source = triton.compiler.ASTSource(kernel, types)
-        assert triton.compile(source, GPUTarget("cuda", 90, 32), OPTIONS).asm["cubin"]
+    class NoGpu:
+        get_current_device = get_current_stream = lambda *_: 0
+        get_current_target = lambda _: GPUTarget("cuda", 90, 32)
 
-    tables = {"keys": "*i64", "sign_words": "*i32", "rows": "*fp64"}
-    compile(scan, source="*bf16", numel="i64", inner_sizes=(), strides=("i32",), **tables)
-    compile(scan, source="*fp32", numel="i32", inner_sizes=("i32",), strides=("i32",) * 2, **tables)
-    compile(merge, rows="*fp64", programs="i32", row="*fp64")
+    def compile_only(kernel, grid):
+        def compile(*args, **options):
+            print(bool(kernel.run(*args, grid=grid, warmup=True, **options).asm["cubin"]))
+
+        return compile
+
+    triton.runtime.driver.set_active(NoGpu())
+    triton.runtime.jit.KernelInterface.__getitem__ = compile_only
+    reduce(torch.zeros(()))
+    reduce(torch.zeros(16, dtype=torch.bfloat16).expand(2**28, 16))
 """
 
 
@@ -73,7 +80,7 @@ def test_the_kernel_compiles_for_cuda(kernel, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-c", COMPILE_FOR_CUDA]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.split() == ["True"] * 4, done.stderr
 
 
 def wrong_hash(tensor):

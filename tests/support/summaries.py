@@ -39,6 +39,10 @@ def hard_tensors(dtype, device, small=False):
 
 def assert_same_summary(ours, expected):
     rounded = {"device": None, "mean": None, "norm": None, "sketch": None}
+    if expected.dtype.startswith("complex") and expected.min is not None:
+        # The last bit of a magnitude depends on the device's `hypot`.
+        rounded |= {"min": None, "max": None}
+        assert (ours.min, ours.max) == pytest.approx((expected.min, expected.max), rel=1e-15, abs=0)
     assert tuple(ours._replace(**rounded)) == tuple(expected._replace(**rounded))
     if expected.min is not None:
         assert ours.norm == pytest.approx(expected.norm, rel=1e-12, abs=0)

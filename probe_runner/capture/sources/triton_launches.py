@@ -1,13 +1,15 @@
 """Triton kernels that the script launches by itself, as in `kernel[grid](x, out)`.
 
-No mode sees a launch, so each is made an API call here. Nothing tells which arguments a kernel
-writes, so all its tensors count as both inputs and outputs.
+No mode sees a launch, so each is made a call here. Nothing tells which arguments a kernel writes,
+so all its tensors count as both inputs and outputs.
 """
 
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+
+import torch
 
 from probe_runner.capture.events import Call
 from probe_runner.capture.graph_recording import is_tracing, never_compile
@@ -39,38 +41,42 @@ class TritonSource:
         hook.install()
 
     def _wrapper(self, original: Function) -> Function:
-        tracker = self._tracker
-
         def with_grid(kernel: Any, grid: Any) -> Function:
-            def launch(*args: Any, **kwargs: Any) -> Any:
-                wanted = not is_tracing() and self._is_wanted()
-                call = tracker.guarded(self._open, kernel, run, args, kwargs) if wanted else None
-                if call is None:
-                    return run(*args, **kwargs)
-                invoke = announced(tracker, call, self._unwatched(run))
-                return self._runner.run(call, invoke, args, kwargs)
-
             run = original(kernel, grid)
+
+            def launch(*args: Any, **kwargs: Any) -> Any:
+                if is_tracing() or self._tracker.thread.busy or not self._tracker.watching:
+                    return run(*args, **kwargs)
+                return self._launch(kernel, run, args, kwargs)
+
             never_compile(launch)
             return launch
 
         return with_grid
 
-    def _is_wanted(self) -> bool:
+    def _launch(self, kernel: Any, run: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        tracker, invoke = self._tracker, self._unwatched(run)
+        is_own_call = not self._is_inside_a_call()
+        call = tracker.guarded(self._open, kernel, run, args, kwargs) if is_own_call else None
+        if call is None:
+            return invoke(*args, **kwargs)
+        return self._runner.run(call, announced(tracker, call, invoke), args, kwargs)
+
+    def _is_inside_a_call(self) -> bool:
         """A launch in a custom function or op, a backward or an update is a part of that."""
-        tracker, thread = self._tracker, self._tracker.thread
-        if not tracker.watching or thread.busy or thread.optimizing:
-            return False
-        if thread.call is None:
-            return not tracker.in_backward()
-        return thread.call.kind == "module"
+        thread = self._tracker.thread
+        # Function modes are off inside a watched kernel, and while `summarize` reads a tensor.
+        if thread.optimizing or torch._C._is_torch_function_all_disabled():
+            return True
+        return self._tracker.in_backward() if thread.call is None else thread.call.kind != "module"
 
     def _open(self, kernel: Any, run: Function, args: Any, kwargs: dict[str, Any]) -> Call:
         while not hasattr(kernel, "__name__"):  # An autotuner or heuristics around the kernel.
             kernel = kernel.fn
         op = kernel.__name__
         name = f"Triton.{op}.{self._tracker.clock.count(f'Triton.{op}')}.forward"
-        call = self._tracker.open_call("api", name, op, "Triton", OpInfo(op))
+        kind = "kernel" if "kernel" in self._tracker.kinds else "api"
+        call = self._tracker.open_call(kind, name, op, "Triton", OpInfo(op))
         call.func, call.args, call.kwargs, call.custom = run, args, kwargs, True
         call._outputs = slots("output", args) + slots("output", kwargs)
         call.written = call.inputs

@@ -3,8 +3,8 @@
 torch treats it as a GPU: it has a backward thread, foreach optimizers, a generator of its own, no
 NumPy view, and no mixing with CPU tensors. Freed memory is used again with its old values. A
 `non_blocking` copy to the host holds NaN until the host has waited for it. A kernel that reads what
-another stream wrote, with no event between the two, is counted as a race. There are two such devices,
-each with its own streams and generator, and their tensors do not mix.
+another stream wrote, with no event between the two, is counted as a race. There are two such
+devices, each with its own streams and generator, and their tensors do not mix.
 
 It has no timings, collectives or CUDA kernels. A foreach operator counts one launch for each
 tensor, and autocast covers only the operators listed below.
@@ -81,6 +81,16 @@ def install():
     def generator_of(device=NAME):
         return generators[torch.accelerator._utils._get_device_index(device, optional=True)]
 
+    def is_capturing():
+        if state.failed == 2:
+            raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+        return bool(state.capturing)
+
+    def get_rng_state(device=NAME):
+        if is_capturing():
+            raise RuntimeError("Cannot read the generator's seed during CUDA graph capture.")
+        return generator_of(device).get_state()
+
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
@@ -92,9 +102,9 @@ def install():
         get_device_name=lambda device=None: "Stand-in",
         synchronize=torch.accelerator.synchronize,
         current_stream=torch.accelerator.current_stream,
-        is_current_stream_capturing=lambda: bool(state.capturing),
+        is_current_stream_capturing=is_capturing,
         manual_seed_all=lambda seed: [each.manual_seed(seed) for each in generators],
-        get_rng_state=lambda device=NAME: generator_of(device).get_state(),
+        get_rng_state=get_rng_state,
         set_rng_state=lambda new_state, device=NAME: generator_of(device).set_state(new_state),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         _autocast=_register_autocast(torch),

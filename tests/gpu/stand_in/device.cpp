@@ -103,11 +103,16 @@ void host_learns(const Clock& clock) {
   deliver_copies(host_clock);
 }
 
+// A kernel's assert sets `failed` to 1. Once a wait has learnt of it, every launch fails too.
+void report_failure() {
+  state.failed = 2;
+  throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, 710, "CUDA error: device-side assert triggered");
+}
+
 void wait_for(const Clock& clock) {
   if (inside_kernel) return;
   TORCH_CHECK(!state.capturing, "CUDA error: operation not permitted when stream is capturing");
-  if (state.failed)
-    throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, 710, "CUDA error: device-side assert triggered");
+  if (state.failed) report_failure();
   ++state.waits;
   host_learns(clock);
 }
@@ -156,6 +161,7 @@ Block* block_of(const Tensor& tensor) {
 
 Launch launch(int stream, const std::vector<Tensor>& read, const std::vector<Tensor>& written) {
   LOCKED;
+  if (state.failed == 2) report_failure();
   Clock& clock = stream_clocks[stream];
   advance(clock, host_clock);
   Launch self{stream, clock[stream] = ++state.launches};
