@@ -28,6 +28,7 @@ _EVENTS = (
     "clipped",
     "updated",
     "forward_recorded",
+    "review",
 )
 
 # Layers that start at zero hide a leak, so the experiments wait for a few updates. A later batch
@@ -55,6 +56,7 @@ class Loop:
         self.batches = Batches(session, partial(self._tell, "batch_drawn"))
         self._undo = undo
         self._backwards = self._recorded = 0
+        self._reached = self._stage_start = 0  # A stage begins when new parameters get gradients.
         self._forward: Forward | None = None
         self._budget = Budget()
         self._step: int | None = None
@@ -95,7 +97,9 @@ class Loop:
         self.follow(scaler, "unscale_", after=lambda _, __, optimizer: ledger.unscaled(optimizer))
         # `clip_grad_norm_` calls the first by name, so an alias of it is followed too.
         for place in [(clip_grad, "_clip_grads_with_norm_"), (nn.utils, "clip_grads_with_norm_")]:
-            self.follow(*place, before=self._clip_begins, after=self._clip_ended)
+            self.follow(
+                *place, before=self._clip_begins, after=lambda *_, **__: ledger.clip_ended()
+            )
 
     def _function_ran(self, call: FunctionCall) -> None:
         listeners = self._by_op.get(call.op)
@@ -143,11 +147,14 @@ class Loop:
         self._record_if_due()
 
     def _record_if_due(self) -> None:
+        if self._forward is not None or self._recorded == RECORDED_PASSES:
+            return
+        # A loop without an optimizer may update its weights by hand after each pass.
+        updates = self.updates if self.session.optimizers() else max(self.updates, self._backwards)
         is_time = (
-            self.updates >= UPDATES_BEFORE_EXPERIMENTS
-            or self._backwards >= PASSES_BEFORE_EXPERIMENTS
+            updates >= UPDATES_BEFORE_EXPERIMENTS or self._backwards >= PASSES_BEFORE_EXPERIMENTS
         )
-        if is_time and self._forward is None and self._recorded < RECORDED_PASSES:
+        if is_time:
             is_sharded = any(type(x).__name__ == "DTensor" for x in self.ledger.parameters())
             self._forward = Forward(
                 self.options.experiment_budget_mb * 2**20, is_sharded, self.session.modules
@@ -168,8 +175,14 @@ class Loop:
     def _update_ended(self, update: Update) -> None:
         self.ledger.update_ended(update)
         self._record_if_due()
-        if self.updates >= OCCURRENCES and is_sampled(self.updates - OCCURRENCES + 1):
-            self.review()
+        if self._reached != self.ledger.reached:
+            self._reached, self._stage_start = self.ledger.reached, self.updates - 1
+        # A script may free its model before it ends, so a review at the end is not enough. Each
+        # stage of training, such as a fold or a new head, gets early reviews of its own.
+        if _is_review_due(self.updates):
+            self.store_verdicts()
+        elif _is_review_due(self.updates - self._stage_start):
+            self._tell("review")
 
     def _notice_gap(self) -> None:
         step = self.session.step
@@ -180,18 +193,22 @@ class Loop:
     def _clip_begins(
         self, parameters: Any, max_norm: float, total_norm: Tensor, *_: Any, **__: Any
     ) -> None:
-        # Reading a generator would use it up.
-        if self.session.watching and isinstance(parameters, list | tuple | Tensor):
-            self.ledger.clip_begins(tensors_in(parameters), float(max_norm), total_norm)
+        if not self.session.watching:
+            return
+        # Reading a generator would use it up, so take the gradients that were read for the norm.
+        is_listed = isinstance(parameters, list | tuple | Tensor)
+        clipped = tensors_in(parameters) if is_listed else self.ledger.fetched()
+        self.ledger.clip_begins(clipped, float(max_norm), total_norm)
 
-    def _clip_ended(self, _: None, parameters: Any, *__: Any, **___: Any) -> None:
-        self.ledger.clip_ended(tensors_in(parameters))
-
-    def review(self) -> None:
+    def store_verdicts(self) -> None:
         """Let the rules judge the run so far, and store where each stands."""
+        self._tell("review")
         for rule in self._rules:
-            rule.review()
             self._table.append((rule.kind, rule.purpose, *_verdict(rule)))
+
+
+def _is_review_due(updates: int) -> bool:
+    return updates == OCCURRENCES or is_sampled(updates)
 
 
 def _verdict(rule: Rule) -> tuple[str, str]:

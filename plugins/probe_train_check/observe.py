@@ -14,4 +14,4 @@ def observe(session: Session, options: Options) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         loop = Loop(session, options, RULES, undo)
         yield
-        loop.review()
+        loop.store_verdicts()

@@ -71,7 +71,7 @@ class Account:
     fresh    the passes in it that no optimizer has applied
     applied  for each optimizer that has applied what it still holds, the first steps that did
     scaler   the GradScaler by whose scale it is still multiplied
-    steps    in how many steps a pass has reached it
+    steps    in how many steps a pass has reached it, from `first_step` to `last_step`
     """
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ class Account:
         self.scaler: GradScaler | None = None
         self.is_zero = False
         self.steps = 0
-        self.last_step = -1
+        self.first_step = self.last_step = -1
         self.weight_writes: int | None = None
         self._gradient: weakref.ref[Tensor] | None = None
         self._writes: int | None = None
@@ -119,7 +119,11 @@ class Clip:
 
 
 class Ledger:
-    """`on_discard` gets each pass that is cleared unused, and the site that cleared it."""
+    """`on_discard` gets each pass that is cleared unused, and the site that cleared it.
+
+    passes   how many backward passes have reached a parameter that an optimizer holds
+    reached  how many parameters have had a gradient
+    """
 
     def __init__(
         self,
@@ -134,11 +138,12 @@ class Ledger:
         self._known: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._fetched: Marks[weakref.ref[Tensor]] = Marks()  # The parameter of each gradient.
         self._optimized: set[int] = set()
-        self._zeroed = self._is_clipping = self._is_updating = False
+        self._zeroed = self._is_updating = False
+        self._clipping: list[Tensor] | None = None  # While a clip runs, its parameters.
         self._cleared_at: Site | None = None
         self._scaler: GradScaler | None = None
         self._latest: Pass | None = None
-        self.passes = 0
+        self.passes = self.reached = 0
 
     def account(self, parameter: Tensor) -> Account:
         account = self._accounts.get(parameter)
@@ -150,6 +155,10 @@ class Ledger:
     def parameters(self) -> list[Tensor]:
         return list(self._known.values())
 
+    def fetched(self) -> list[Tensor]:
+        """The parameters whose `.grad` the script has asked for since the last backward pass."""
+        return [each for _, owner in self._fetched.items() if (each := owner()) is not None]
+
     def forget(self) -> None:
         """After steps that were not watched, nothing is known of what the gradients hold."""
         for parameter in self.parameters():
@@ -157,15 +166,14 @@ class Ledger:
             self.account(parameter).applied.clear()
 
     def backward_begins(self, roots: list[Tensor]) -> None:
-        groups = [group for each in self._session.optimizers() for group in each.param_groups]
-        held = [parameter for group in groups for parameter in group["params"]]
+        held = [x for optimizer in self._session.optimizers() for x in weights_of(optimizer)]
         self._optimized = set(map(id, held))
         for parameter in (*held, *self._session.parameters().values()):
             if parameter.requires_grad:
                 self.account(parameter)
         self._settle(self.parameters())
         self._zeroed, self._cleared_at = False, None
-        self._is_clipping = False  # A clip that raised has no end.
+        self._clipping = None  # A clip that raised has no end.
         self._fetched.clear()
         self._latest = Pass(self._session.step, self._session.site(), _numbers(roots))
         self._latest.used = self._is_updating  # An optimizer such as LBFGS asked for it.
@@ -180,6 +188,9 @@ class Ledger:
                 continue
             account.remember(gradient)
             account.is_zero, account.scaler = False, scaler
+            if not account.steps:
+                account.first_step = latest.step
+                self.reached += 1
             account.steps += account.last_step != latest.step
             account.last_step, account.weight_writes = latest.step, write_count(parameter)
             if id(parameter) in self._optimized:
@@ -258,7 +269,7 @@ class Ledger:
                 self._on_discard(lost, self._cleared_at)
 
     def function_ran(self, call: FunctionCall) -> None:
-        if self._is_clipping:
+        if self._clipping is not None:
             return
         if call.op == "grad":
             self._fetch(call.args[0], call.result)
@@ -304,13 +315,13 @@ class Ledger:
         return {each for parameter in parameters for each in self.account(parameter).fresh}
 
     def clip_begins(self, parameters: list[Tensor], limit: float, norm: Tensor) -> None:
-        self._is_clipping = True
+        self._clipping = parameters
         if limit < NO_LIMIT:
             self._clipped(parameters, limit, norm)
 
-    def clip_ended(self, parameters: list[Tensor]) -> None:
-        self._is_clipping = False
-        self._accept_writes(parameters)
+    def clip_ended(self) -> None:
+        self._accept_writes(self._clipping or ())
+        self._clipping = None
 
     def _clipped(self, parameters: list[Tensor], limit: float, norm: Tensor | None) -> None:
         """A clip reads the gradients, but that does not count as using them."""

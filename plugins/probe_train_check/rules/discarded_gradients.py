@@ -1,6 +1,6 @@
 """A `zero_grad` between a backward pass and the update that was to apply it."""
 
-from typing import Any
+from torch.optim import LBFGS
 
 from probe_runner.observing import Site
 from probe_runner.plugin import counted
@@ -38,7 +38,8 @@ class DiscardedGradients(Rule):
         if self._only_read and not self._waiting and not applied.parameters:
             self._lost += 1
             self._waiting = self._only_read
-        if self._waiting:
+        # LBFGS runs the passes that it needs. Scripts call its closure once more to get the loss.
+        if self._waiting and not isinstance(applied.update.optimizer, LBFGS):
             self._updates_after_loss += 1
             self._first = self._first or self._waiting
         self._waiting = self._only_read = None
@@ -53,7 +54,7 @@ class DiscardedGradients(Rule):
             message = f"{self._count()} were cleared unused, and no optimizer ever took a step."
             remedy = "Call optimizer.step() after backward(), and before zero_grad()."
             self.fail("high", site, message, remedy, step=lost.step)
-        elif self._first and self._updates_after_loss >= OCCURRENCES:
+        elif self._first and self._is_recurring():
             lost, site = self._first
             # With several optimizers in turn, each one's updates are only a share of all.
             is_habit = self._updates_after_loss * (self._optimizers + 1) > updates
@@ -61,11 +62,21 @@ class DiscardedGradients(Rule):
             if not is_habit:
                 message += " That is deliberate if they are an epoch's leftovers, or were skipped."
             severity = "high" if is_habit else "medium"
-            details: dict[str, Any] = {
-                "count": self._lost,
-                "applied_nothing": not self._applied_any,
-            }
-            self.fail(severity, site, message, _REMEDY, step=lost.step, **details)
+            self.fail(
+                severity,
+                site,
+                message,
+                _REMEDY,
+                step=lost.step,
+                count=self._lost,
+                applied_nothing=not self._applied_any,
+            )
+
+    def _is_recurring(self) -> bool:
+        """A `step()` outside the loop over batches runs once for each epoch, which may be twice."""
+        if self._updates_after_loss == self.loop.updates == 2:
+            return self._lost > OCCURRENCES
+        return self._updates_after_loss >= OCCURRENCES
 
     def _count(self) -> str:
         return f"{self._lost:,} of {counted(self.loop.ledger.passes, 'backward pass')}"

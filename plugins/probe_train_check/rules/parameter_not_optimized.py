@@ -21,6 +21,7 @@ class ParameterNotOptimized(Rule):
         self._built_at: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
         self._stepped: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
         self._updated: Marks[bool] = Marks()
+        self._reported: Marks[bool] = Marks()
         self._first_values: Marks[tuple[int, str | None]] = Marks()
         self.loop.follow(Optimizer, "__init__", after=self._optimizer_built)
 
@@ -33,8 +34,6 @@ class ParameterNotOptimized(Rule):
         for parameter in (*applied.parameters, *(copy.parameter for copy in update.copies)):
             if not self._updated.get(parameter):
                 self._updated[parameter] = True
-        if self.loop.updates == 1:
-            self._left_out()
 
     def _left_out(self) -> list[Tensor]:
         """Those with gradients and no update that have not changed since they were first seen."""
@@ -56,16 +55,21 @@ class ParameterNotOptimized(Rule):
         return left
 
     def review(self) -> None:
+        if not self._stepped:  # The optimizers are gone, and the last verdict stands.
+            return
+        left = self._left_out()
         if self.loop.updates < OCCURRENCES:
             return
         self.checked = "Every parameter with a gradient is updated."
-        if self._stepped:  # Otherwise the optimizers are gone, and the last verdict stands.
+        if left or self._reported:  # The verdict on a model that is gone stands too.
             self.retract()
-            if left := self._left_out():
-                self._report(left)
+        if left:
+            self._report(left)
 
     def _report(self, left: list[Tensor]) -> None:
         names = self.names(left)
+        self._reported.clear()
+        self._reported[left[0]] = True
         steps = self.loop.ledger.account(left[0]).steps
         message = f"{listed(names)} got gradients in {counted(steps, 'step')} and never changed"
         severity, site = "medium", next(iter(self._stepped.values()))
@@ -75,7 +79,7 @@ class ParameterNotOptimized(Rule):
             site = self._built_at.get(idle[0], site)
             message += ": their optimizer took no step. That is deliberate if its turn comes later."
             remedy = "Call step() on that optimizer too."
-        elif orphans := self._orphans():
+        elif orphans := self._orphans(self.loop.ledger.account(left[0]).first_step):
             severity, site = "high", self._stepped[orphans[0]]
             message += f". The optimizer holds {counted(orphans[1], 'tensor')} that no model uses."
             remedy = "Build the optimizer after the model's last change, copy or move."
@@ -84,14 +88,16 @@ class ParameterNotOptimized(Rule):
         module = names[0].rpartition(".")[0]
         self.fail(severity, site, message, remedy, module=module, parameters=names)
 
-    def _orphans(self) -> tuple[Optimizer, int] | None:
-        """An optimizer with trainable tensors that are in no model and never had a gradient."""
+    def _orphans(self, step: int) -> tuple[Optimizer, int] | None:
+        """An optimizer with trainable tensors of no model, without a gradient from `step` on."""
         in_models = set(map(id, self.session.parameters().values()))
         for optimizer in self._stepped:
             unused = [
                 each
                 for each in weights_of(optimizer)
-                if each.requires_grad and id(each) not in in_models and not self._updated.get(each)
+                if each.requires_grad
+                and id(each) not in in_models
+                and self.loop.ledger.account(each).last_step < step
             ]
             if unused:
                 return optimizer, len(unused)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 
-from probe_runner.observing import Call, tensors_in
+from probe_runner.observing import Call, tensors_in, weights_of
 from probe_runner.plugin import counted
 from probe_train_check.facts.batches import Epoch, digest, row_digests
 from probe_train_check.rule import OCCURRENCES, Rule, own_line
@@ -52,7 +52,7 @@ class RepeatedBatches(Rule):
         model = call.func
         is_sharded = any(base.__name__ == "FSDPModule" for base in type(model).__mro__)
         if is_sharded and model.training and self._rank_calls < MAX_RANK_CALLS:
-            held = [x for each in self.session.optimizers() for x in each.param_groups[0]["params"]]
+            held = [x for each in self.session.optimizers() for x in weights_of(each)]
             mesh = getattr(held[0], "device_mesh", None) if held else None
             if mesh is not None and mesh.ndim == 1:
                 self._store_inputs(mesh.mesh.tolist(), (call.args, call.kwargs))

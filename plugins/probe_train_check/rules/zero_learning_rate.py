@@ -12,16 +12,21 @@ from probe_train_check.facts.gradients import Applied
 from probe_train_check.rule import Rule
 
 MIN_UPDATES = 10
+# A decay never reaches 0, but below this rate an update is lost in a weight's rounding.
+NEGLIGIBLE_RATE = 1e-12
+# The end of a long cosine schedule gets that low too, for a far smaller share of the updates.
+MIN_NEGLIGIBLE_SHARE = 0.1
 
 
 @dataclass
 class _Standstill:
-    """An optimizer's latest updates, all at a rate of 0."""
+    """An optimizer's latest updates, all at a rate of 0 or nearly. `rate` is the last one."""
 
     site: Site
     step: int
     from_start: bool
     updates: int = 0
+    rate: float = 0.0
 
 
 class ZeroLearningRate(Rule):
@@ -44,7 +49,7 @@ class ZeroLearningRate(Rule):
     def updated(self, applied: Applied) -> None:
         optimizer = applied.update.optimizer
         standstill = self._latest.get(optimizer)
-        if any(group.get("lr", 1) != 0 for group in optimizer.param_groups):
+        if (rate := _highest_rate(optimizer)) >= NEGLIGIBLE_RATE:
             self.checked = "The learning rate is above 0."
             self._standstills.pop(id(standstill), None)
             self._latest[optimizer] = None
@@ -53,20 +58,28 @@ class ZeroLearningRate(Rule):
             site = self._scheduled_at.get(optimizer, applied.site)
             standstill = _Standstill(site, applied.update.step, optimizer not in self._latest)
             self._latest[optimizer] = self._standstills[id(standstill)] = standstill
-        standstill.updates += 1
+        standstill.updates, standstill.rate = standstill.updates + 1, rate
 
     def review(self) -> None:
         self.retract()
         for each in self._standstills.values():
-            if each.updates < MIN_UPDATES:
+            is_tail = each.rate and each.updates < MIN_NEGLIGIBLE_SHARE * self.loop.updates
+            if each.updates < MIN_UPDATES or is_tail:
                 continue
             updates = counted(each.updates, "update")
+            rate = f"below {NEGLIGIBLE_RATE:g}" if each.rate else "0"
             if each.from_start:
-                message = f"The learning rate was 0 in all {updates}, so nothing was learnt."
+                message = f"The learning rate was {rate} in all {updates}, so nothing was learnt."
                 remedy = "Call scheduler.step() after each optimizer.step(), and check the rate."
             else:
                 message = (
-                    f"The learning rate was 0 in the last {updates}, from step {each.step} on."
+                    f"The learning rate was {rate} in the last {updates}, from step {each.step} on."
                 )
                 remedy = "Give the schedule as many steps as scheduler.step() is called."
             self.fail("high", each.site, message, remedy, step=each.step, count=each.updates)
+
+
+def _highest_rate(optimizer: Optimizer) -> float:
+    """An optimizer that chooses its own rate has none in its groups, and counts as learning."""
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return max((1.0 if rate is None else abs(float(rate)) for rate in rates), default=1.0)

@@ -95,6 +95,16 @@ def lbfgs(p):
 
     for _ in range(5):
         optimizer.step(closure)
+        closure().item()
+
+
+@gives("high discarded_gradients")
+def one_step_for_each_of_two_epochs(p):
+    for _ in range(2):
+        for _ in range(4):
+            p.optimizer.zero_grad()
+            p.loss().backward()
+        p.optimizer.step()
 
 
 @gives("high discarded_gradients")
@@ -235,6 +245,14 @@ def optimizer_of_the_model_that_was_copied(p):
     p.train()
 
 
+@gives("high parameter_not_optimized")
+def head_replaced_late_in_a_model_that_is_then_freed(p):
+    p.train(17)
+    p.model[2] = nn.Linear(8, 3)
+    p.train()
+    p.model = None
+
+
 @gives("medium parameter_not_optimized")
 def layer_in_a_plain_list(p):
     extra = [nn.Linear(6, 6)]
@@ -274,6 +292,14 @@ def master_copies(p):
 def schedule_of_epochs_stepped_for_each_batch(p):
     scheduler = torch.optim.lr_scheduler.PolynomialLR(p.optimizer, total_iters=3)
     for _ in range(14):
+        p.step()
+        scheduler.step()
+
+
+@gives("high zero_learning_rate")
+def decay_of_epochs_stepped_for_each_batch(p):
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(p.optimizer, 0.01)
+    for _ in range(18):
         p.step()
         scheduler.step()
 
@@ -334,6 +360,15 @@ def values_clipped_while_scaled(p):
     scaled_steps(p, lambda _: nn.utils.clip_grad_value_(p.model.parameters(), 1.0))
 
 
+@gives("high misplaced_clipping")
+def norm_and_clip_in_two_calls_while_scaled(p):
+    def clip(_):
+        norm = nn.utils.get_total_norm([each.grad for each in p.model.parameters()])
+        nn.utils.clip_grads_with_norm_(p.model.parameters(), 1.0, norm)
+
+    scaled_steps(p, clip)
+
+
 @gives()
 def limit_times_the_scale(p):
     scaled_steps(p, lambda scaler: p.clip(0.1 * scaler.get_scale()))
@@ -363,6 +398,14 @@ class Tied(nn.Module):
 def loaded_with_assign(p):
     model = Tied()
     model.load_state_dict({k: v.clone() for k, v in model.state_dict().items()}, assign=True)
+    model.fit()
+
+
+@gives("high untied_weights")
+def copy_of_a_tied_model_is_materialized(p):
+    model = copy.deepcopy(Tied()).to("meta").to_empty(device="cpu")
+    for each in model.parameters():
+        nn.init.normal_(each)
     model.fit()
 
 
