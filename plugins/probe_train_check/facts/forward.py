@@ -93,6 +93,7 @@ class Forward:
     modules: Callable[[], list[tuple[str, nn.Module]]]
     calls: list[Recorded] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
+    embedded: list[Tensor] = field(default_factory=list)  # The token ids that models looked up.
     sites: dict[int, Site] = field(default_factory=dict)  # Where each module was called, by its id.
     autocast: dict[str, torch.dtype | None] = field(default_factory=dict)
     size: int = 0
@@ -138,6 +139,8 @@ class Forward:
                 self._keep_gathered_weights(call)
             if call.op in _COMPARING:
                 self._compared[next(operands(call))] = True
+            elif call.op == "embedding":
+                self._note_tokens(argument(call, 0, "input"))
         is_derived = call.module is None and bool(self._made.among(call))
         if call.op in LOSSES and (is_derived or call.module is not None):
             self._note_loss(call)
@@ -203,6 +206,11 @@ class Forward:
                     zeros = torch.zeros((), dtype=shard.dtype, device=shard.device)
                     self._weights[id(module), name] = nn.Parameter(zeros.expand(shard.shape), False)
         return self._weights
+
+    def _note_tokens(self, ids: Tensor) -> None:
+        is_grid = ids.dim() == 2 and not ids.is_floating_point() and readable(ids) is ids
+        if is_grid and (copy := self._copy(ids)) is not None:
+            self.embedded.append(copy)
 
     def _note_loss(self, call: FunctionCall) -> None:
         given = next(operands(call))

@@ -138,7 +138,7 @@ class Ledger:
         self._known: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._fetched: Marks[weakref.ref[Tensor]] = Marks()  # The parameter of each gradient.
         self._optimized: set[int] = set()
-        self._zeroed = self._is_updating = False
+        self._zeroed = self._is_updating = self._is_hooked = False
         self._clipping: list[Tensor] | None = None  # While a clip runs, its parameters.
         self._cleared_at: Site | None = None
         self._scaler: GradScaler | None = None
@@ -177,6 +177,9 @@ class Ledger:
         self._fetched.clear()
         self._latest = Pass(self._session.step, self._session.site(), _numbers(roots))
         self._latest.used = self._is_updating  # An optimizer such as LBFGS asked for it.
+        if self._is_hooked:
+            self._latest.read_at.add(self._latest.site)
+        self._is_hooked = False
 
     def backward_ended(self) -> None:
         latest, scaler, self._scaler = self._latest, self._scaler, None
@@ -273,6 +276,8 @@ class Ledger:
             return
         if call.op == "grad":
             self._fetch(call.args[0], call.result)
+        elif call.op == "register_hook":
+            self._is_hooked |= not _is_from_torch(argument(call, 1, "hook"))
         elif call.op in _ZEROING or call.op == "grad=":
             self._zeroed |= call.op != "grad="
             owners = self._fetched.among(call)
@@ -353,6 +358,12 @@ class Ledger:
         for each in self._fresh_in(held):
             each.read_at.discard(self._session.site())
         self._accept_writes(held)
+
+
+def _is_from_torch(hook: object) -> bool:
+    """FSDP2 hooks each pass, which does not mean that the script reads its gradients."""
+    module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return module.partition(".")[0] == "torch"
 
 
 def _hand_over(account: Account) -> None:

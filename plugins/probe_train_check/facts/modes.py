@@ -35,5 +35,9 @@ def depends_on_mode(layer: nn.Module) -> bool:
     return isinstance(layer, _BatchNorm) and layer.track_running_stats
 
 
+def is_frozen_batch_norm(layer: nn.Module) -> bool:
+    return isinstance(layer, _BatchNorm) and layer.affine and not layer.weight.requires_grad
+
+
 def always_mixes_samples(layer: nn.Module) -> bool:
     return isinstance(layer, _BatchNorm) and not layer.track_running_stats

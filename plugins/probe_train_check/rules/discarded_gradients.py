@@ -25,7 +25,8 @@ class DiscardedGradients(Rule):
     def pass_discarded(self, lost: Pass, cleared_at: Site) -> None:
         if not lost.was_finite():  # Scripts drop such a pass on purpose.
             return
-        if lost.read_at:
+        # A layer's backward hook reads the pass too, as for a saliency map.
+        if lost.read_at or any(each._backward_hooks for _, each in self.session.modules()):
             self._only_read = lost, cleared_at
         else:
             self._lost += 1

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,13 +19,18 @@ MIN_NEXT, MAX_CURRENT = 0.99, 0.9
 
 @dataclass
 class _Shift:
-    """An input whose next position is what the loss asks for. Tensors are [rows, time, ...]."""
+    """An input that holds what the loss asks for. Tensors are [rows, time, ...].
+
+    The label of a position is `lead` positions later in the input. That is 1 if the script shifts
+    the tokens, and 0 if the model is given the labels and shifts them itself.
+    """
 
     slot: Slot
     sequence: Tensor
     time_first: bool
     labels_time_first: bool
     scored: Tensor
+    lead: int = 1
 
     def arranged(self, values: Tensor) -> Tensor:
         rows, steps = self.scored.shape
@@ -37,7 +42,7 @@ class _Shift:
 class FutureLeak(LeakRule):
     kind = "future_leak"
     purpose = "Where the labels are the next inputs, no prediction depends on a later input."
-    why_not = "No loss has the model's next inputs as its labels."
+    why_not = "No loss function of torch had the model's next inputs as its labels."
     _is_settled = False
 
     def try_forward(self, forward: Forward, budget: Budget) -> None:
@@ -47,6 +52,7 @@ class FutureLeak(LeakRule):
                 (slot, x) for call in calls for _, slot, x in call.inputs() if not slot.source
             ]
             shifts = [found for slot, x in inputs for found in _shifts(loss, slot, x)]
+            shifts = shifts or _inner_shifts(loss, inputs, forward.embedded)
             if shifts:
                 self._is_settled = True
                 if not loss.target.is_floating_point():
@@ -74,7 +80,10 @@ class FutureLeak(LeakRule):
             "Mask later positions with a bool mask, -inf or is_causal=True: a float mask of 0 and "
             "1 is only added. Pad convolutions on the left, and run recurrences in one direction."
         )
-        self.leaks("high", leak, message, remedy)
+        is_random = experiment.baseline.drew
+        if is_random:
+            message += " That is deliberate if it samples a code for the sequence, as a VAE does."
+        self.leaks("medium" if is_random else "high", leak, message, remedy)
 
 
 def _shifts(loss: Loss, slot: Slot, value: Tensor) -> Iterator[_Shift]:
@@ -100,6 +109,26 @@ def _shifts(loss: Loss, slot: Slot, value: Tensor) -> Iterator[_Shift]:
         if _are_next(labels, sequence, shift.scored):
             yield shift
             return
+
+
+def _inner_shifts(
+    loss: Loss, inputs: list[tuple[Slot, Tensor]], embedded: list[Tensor]
+) -> list[_Shift]:
+    """The inputs that are the labels themselves, if the model embeds the labels one position late.
+
+    Without that sign of a shift, the model may be an autoencoder, or may mask the tokens itself.
+    """
+    shifts = []
+    for slot, value in inputs:
+        is_labels = value.dtype == loss.target.dtype and value.dim() == 2 and not value.is_sparse
+        if is_labels and torch.equal(value.flatten().to(loss.target.device), loss.target.flatten()):
+            alike = (ids for ids in embedded if ids.shape == value.shape)
+            for shift in itertools.islice(
+                (x for ids in alike for x in _shifts(loss, slot, ids)), 1
+            ):
+                sequence = shift.arranged(value)
+                shifts.append(replace(shift, sequence=sequence, lead=0))
+    return shifts
 
 
 def _is_scored(loss: Loss, shift: _Shift) -> Tensor:
@@ -132,22 +161,23 @@ def _try(experiment: Experiment, loss: Loss, shift: _Shift) -> tuple[bool, tuple
     row = int(shift.scored.sum(1).argmax())
     scored = shift.scored[row]
     # Only tokens that are labels are changed: others may be a prefix, padding or an image's place.
-    labels = (scored[: length - 1].nonzero().flatten() + 1).tolist()
+    labels = (scored[: length - shift.lead].nonzero().flatten() + shift.lead).tolist()
     before = _predictions(experiment.baseline.scored, loss, shift)[row]
     has_effect = False
     for cut in sorted({labels[(len(labels) - 1) * n // CUTS] for n in range(1, CUTS + 1)}):
         changes = {shift.slot: _changed(shift, row, [each for each in labels if each >= cut])}
         after = _predictions(experiment.run(changes).scored, loss, shift)[row]
-        gap = distance(before[:cut][scored[:cut]], after[:cut][scored[:cut]])
+        end = cut + 1 - shift.lead  # The predictions up to here must not know the changed tokens.
+        gap = distance(before[:end][scored[:end]], after[:end][scored[:end]])
         if gap > LIMIT:
 
-            def earlier(tensor: Tensor, cut: int = cut) -> list[Tensor]:
+            def earlier(tensor: Tensor, end: int = end) -> list[Tensor]:
                 grids = as_grid(tensor, rows, length) or as_grid(tensor, rows, length - 1)
-                return [grid[row, :cut] for grid in grids]
+                return [grid[row, :end] for grid in grids]
 
-            return True, (cut, experiment.confirm(gap, {}, changes, earlier))
+            return True, (end, experiment.confirm(gap, {}, changes, earlier))
         has_effect |= not torch.equal(before, after)
-        if not has_effect and cut < len(before):
+        if not has_effect and end < len(before):
             break
     return has_effect, None
 
@@ -165,8 +195,8 @@ def _changed(shift: _Shift, row: int, positions: list[int]) -> Tensor:
     if sequence.is_floating_point():
         sequence[row, positions] = old + 1 + old.abs().mean()
     else:  # Tokens that are labels elsewhere in the batch are sure to be valid.
-        steps = sequence.shape[1] - 1
-        tokens = sequence[:, 1:][shift.scored[:, :steps]].unique()
+        steps = sequence.shape[1] - shift.lead
+        tokens = sequence[:, shift.lead :][shift.scored[:, :steps]].unique()
         following = (torch.searchsorted(tokens, old) + 1) % len(tokens)
         sequence[row, positions] = tokens[following]
     assert shift.slot.value is not None

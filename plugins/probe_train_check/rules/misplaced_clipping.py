@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from torch.amp import GradScaler
+
 from probe_runner.observing import Site, readable
 from probe_runner.plugin import counted
 from probe_train_check.facts.gradients import Applied, Clip
@@ -21,26 +23,35 @@ class MisplacedClipping(Rule):
         self._scaled: Counter[Site] = Counter()
         self._idle: Counter[Site] = Counter()
         self._in_step: Clip | None = None  # This step's first clip that met gradients, or any.
+        self._knows_scale = False
+        self.loop.follow(GradScaler, "get_scale", before=self._scale_read)
+
+    def _scale_read(self, _: GradScaler) -> None:
+        self._knows_scale = True
 
     def clipped(self, clip: Clip) -> None:
         if self._in_step is None or (clip.pending and not self._in_step.pending):
             self._in_step = clip
         if clip.scaler is not None and self._scaled[clip.site] < OCCURRENCES:
-            self._check_scale(clip, clip.scaler.get_scale())
+            knows_scale = self._knows_scale
+            self._check_scale(clip, clip.scaler.get_scale(), knows_scale)
+            self._knows_scale = knows_scale  # That call was not the script's.
 
-    def _check_scale(self, clip: Clip, scale: float) -> None:
-        if scale <= 1 or clip.limit / scale > MAX_EFFECTIVE_LIMIT:
+    def _check_scale(self, clip: Clip, scale: float, knows_scale: bool) -> None:
+        may_be_meant = clip.limit > MAX_EFFECTIVE_LIMIT * scale
+        if scale <= max(1, clip.limit) or (may_be_meant and knows_scale):
             return
         norm = None if clip.norm is None else readable(clip.norm)
         if norm is not None and not float(norm) > clip.limit:
             return
         self._scaled[clip.site] += 1
         if self._scaled[clip.site] == OCCURRENCES:
+            excuse = " That is deliberate if the limit allows for the scale." * may_be_meant
             self.fail(
-                "high",
+                "medium" if may_be_meant else "high",
                 clip.site,
                 f"Gradients were clipped to {clip.limit:g} while still multiplied by the loss "
-                f"scale of {scale:g}, so the limit in effect was {clip.limit / scale:.2g}.",
+                f"scale of {scale:g}, so the limit in effect was {clip.limit / scale:.2g}.{excuse}",
                 "Call scaler.unscale_(optimizer) before clipping.",
             )
 

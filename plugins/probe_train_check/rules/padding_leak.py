@@ -70,10 +70,12 @@ class PaddingLeak(LeakRule):
         )
         leak = experiment.confirm(trial.gap, *trial.sides, trial.watched)
         # ConvBERT's convolutions, say, read past the last token, and were pretrained that way.
-        is_design = _is_from_library(model) and "Attention" not in type(leak.module).__name__
-        if is_design:
-            message += " That is deliberate if the library's architecture was designed so."
-        self.leaks("medium" if is_design else "high", leak, message, _REMEDY)
+        excuse = ""
+        if _is_from_library(model) and "Attention" not in type(leak.module).__name__:
+            excuse = " That is deliberate if the library's architecture was designed so."
+        elif isinstance(leak.module, nn.Conv1d | nn.Conv2d):
+            excuse = " That is deliberate if a convolution may read just past a row's end."
+        self.leaks("medium" if excuse else "high", leak, message + excuse, _REMEDY)
 
 
 def _trim(call: Recorded, experiment: Experiment, padding: Padding) -> _Trial | None:

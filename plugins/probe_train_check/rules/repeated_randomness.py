@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, WeightedRandomSampler
 
-from probe_runner.observing import FunctionCall, Site
+from probe_runner.observing import FunctionCall, Site, weights_of
 from probe_runner.plugin import op_info
 from probe_train_check.facts.batches import Epoch, digest
 from probe_train_check.facts.gradients import Applied
@@ -28,7 +28,11 @@ MAX_STATES = 256
 
 @dataclass
 class _Generator:
-    """One library's global generator. `states` maps a state to the first step that had it."""
+    """One library's global generator.
+
+    `states` maps an optimizer and a state to the first step that had both. Two models that train
+    side by side may well be given the same random numbers.
+    """
 
     name: str
     read: Callable[[Applied], Hashable]
@@ -39,8 +43,9 @@ class _Generator:
 
     def repeats_itself(self, applied: Applied, was_drawn_from: bool) -> bool:
         """True once, at the third repeat. A state that merely stays the same is unused."""
-        state, step = self.read(applied), applied.update.step
-        is_used, self.previous = was_drawn_from or state != self.previous, state
+        current, step = self.read(applied), applied.update.step
+        is_used, self.previous = was_drawn_from or current != self.previous, current
+        state = id(applied.update.optimizer), current
         if state not in self.states and len(self.states) < MAX_STATES:
             self.states[state] = step
         elif state in self.states and is_used and len(self.repeats) < OCCURRENCES:
@@ -73,6 +78,19 @@ class RepeatedRandomness(Rule):
             self.loop.follow(owner, "manual_seed", before=self._seeded)
         # `fork_rng` ends with this, which undoes any seed inside it.
         self.loop.follow(torch, "set_rng_state", before=lambda *_, **__: self._forget_draws())
+        self.loop.follow(nn.Module, "load_state_dict", before=self._weights_loaded)
+
+    def _weights_loaded(self, model: nn.Module, *_: object, **__: object) -> None:
+        """A sweep may keep its optimizer and only reload the weights. A target network has none."""
+        held = {id(x) for optimizer in self._optimizers for x in weights_of(optimizer)}
+        if any(id(each) in held for each in model.parameters()):
+            self._run_began()
+
+    def _run_began(self) -> None:
+        """Another run, as in a sweep, may well repeat the random numbers of the last."""
+        self._orders.clear()
+        for generator in (self._torch, *self._others):
+            generator.states.clear()
 
     def _seeded(self, *_: object, **__: object) -> None:
         self._seeded_at, self._updates_to_watch = self.session.site(), UPDATES_AFTER_SEED
@@ -90,11 +108,8 @@ class RepeatedRandomness(Rule):
     def backward_begins(self, roots: list[Tensor]) -> None:
         self._trained_on_draw |= any(map(self._drawn.get, roots))
         if any(each not in self._optimizers for each in self.session.optimizers()):
-            # A new optimizer begins another run, as in a sweep, which may well repeat the last.
             self._optimizers.update(self.session.optimizers())
-            self._orders.clear()
-            for generator in (self._torch, *self._others):
-                generator.states.clear()
+            self._run_began()
 
     def updated(self, applied: Applied) -> None:
         if self.loop.updates > 1:

@@ -8,7 +8,13 @@ from torch import Tensor, nn
 from probe_runner.observing import Call, FunctionCall, Site, tensors_in
 from probe_runner.plugin import counted
 from probe_train_check.facts.gradients import Applied
-from probe_train_check.facts.modes import DROPPING, depends_on_mode, drop_rate, drops
+from probe_train_check.facts.modes import (
+    DROPPING,
+    depends_on_mode,
+    drop_rate,
+    drops,
+    is_frozen_batch_norm,
+)
 from probe_train_check.rule import OCCURRENCES, Rule, listed
 
 
@@ -58,9 +64,17 @@ class TrainingInEvalMode(Rule):
         # A call with gradients is an evaluation too, if no backward follows it.
         if not model.training and (history.awaits_backward or not has_gradients):
             history.evaluated = True
+        if not (model.training or has_gradients):
+            self._part_evaluated(model)
         history.awaits_backward = has_gradients and not model.training
         if has_gradients:
             history.calls.add(model.training)
+
+    def _part_evaluated(self, part: nn.Module) -> None:
+        """A method such as `sample` evaluates a model through its layers, without calling it."""
+        for model, history in self._models.items():
+            if history.trained and not (model.training or history.evaluated or history.calls):
+                history.evaluated = any(each is part for each in model.modules())
 
     def backward_begins(self, roots: list[Tensor]) -> None:
         for history in self._models.values():
@@ -89,7 +103,7 @@ class TrainingInEvalMode(Rule):
         return [each for each in model.modules() if depends_on_mode(each) or each in self._dropping]
 
     def _report(self, model: nn.Module, history: _History) -> None:
-        layers = [each for each in self._layers(model) if not each.training]
+        layers = [x for x in self._layers(model) if not (x.training or is_frozen_batch_norm(x))]
         if not layers:
             return
         paths = [self.path(each) or type(each).__name__ for each in layers]

@@ -18,8 +18,10 @@ _TAKE_LOGITS = ("cross_entropy", "binary_cross_entropy_with_logits")
 _TAKE_LOG_PROBABILITIES = ("nll_loss", "kl_div", "ctc_loss")
 _KEEP_VALUES = (
     "View", "Squeeze", "Unsqueeze", "Reshape", "Unsafe", "Permute", "Transpose", "TBackward",
-    "Select", "Slice", "Index", "Clone", "ToCopy", "Alias",
+    "Select", "Slice", "Index", "Clone", "ToCopy", "Alias", "Expand",
 )  # fmt: skip
+# Probabilities that are joined, averaged or resized are still probabilities.
+_KEEP_RANGE = ("Cat", "Stack", "Mean", "Upsample")
 
 
 class WrongLossInput(Rule):
@@ -107,8 +109,15 @@ def _are_probabilities(given: Tensor, axis: int) -> bool:
 
 
 def _made_by(tensor: Tensor) -> str:
-    """The op that computed these values, by the autograd graph, passing over views and casts."""
-    node = tensor.grad_fn
-    while node is not None and node.name().startswith(_KEEP_VALUES):
-        node = node.next_functions[0][0]
-    return "" if node is None else node.name().partition("Backward")[0].lower()
+    """The op that computed all these values, by the autograd graph, past views and casts."""
+    makers, seen, waiting = set(), set(), [tensor.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        name = "" if node is None else node.name()
+        if node is None or not name.startswith(_KEEP_VALUES + _KEEP_RANGE):
+            makers.add(name.partition("Backward")[0].lower())
+        elif node not in seen:
+            seen.add(node)
+            sources = [source for source, _ in node.next_functions]
+            waiting += sources if name.startswith(_KEEP_RANGE) else sources[:1]
+    return makers.pop() if len(makers) == 1 else ""

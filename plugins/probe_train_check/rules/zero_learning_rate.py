@@ -25,6 +25,7 @@ class _Standstill:
     site: Site
     step: int
     from_start: bool
+    is_scheduled: bool
     updates: int = 0
     rate: float = 0.0
 
@@ -56,7 +57,11 @@ class ZeroLearningRate(Rule):
             return
         if standstill is None:
             site = self._scheduled_at.get(optimizer, applied.site)
-            standstill = _Standstill(site, applied.update.step, optimizer not in self._latest)
+            from_start, is_scheduled = (
+                optimizer not in self._latest,
+                optimizer in self._scheduled_at,
+            )
+            standstill = _Standstill(site, applied.update.step, from_start, is_scheduled)
             self._latest[optimizer] = self._standstills[id(standstill)] = standstill
         standstill.updates, standstill.rate = standstill.updates + 1, rate
 
@@ -64,19 +69,24 @@ class ZeroLearningRate(Rule):
         self.retract()
         for each in self._standstills.values():
             is_tail = each.rate and each.updates < MIN_NEGLIGIBLE_SHARE * self.loop.updates
-            if each.updates < MIN_UPDATES or is_tail:
-                continue
-            updates = counted(each.updates, "update")
-            rate = f"below {NEGLIGIBLE_RATE:g}" if each.rate else "0"
-            if each.from_start:
-                message = f"The learning rate was {rate} in all {updates}, so nothing was learnt."
-                remedy = "Call scheduler.step() after each optimizer.step(), and check the rate."
-            else:
-                message = (
-                    f"The learning rate was {rate} in the last {updates}, from step {each.step} on."
-                )
-                remedy = "Give the schedule as many steps as scheduler.step() is called."
-            self.fail("high", each.site, message, remedy, step=each.step, count=each.updates)
+            if each.updates >= MIN_UPDATES and not is_tail:
+                self._report(each)
+
+    def _report(self, standstill: _Standstill) -> None:
+        step, count = standstill.step, standstill.updates
+        rate = f"below {NEGLIGIBLE_RATE:g}" if standstill.rate else "0"
+        severity, message = "high", f"The learning rate was {rate}"
+        remedy = "Call scheduler.step() after each optimizer.step(), and check the rate."
+        if not standstill.from_start:
+            message += f" in the last {counted(count, 'update')}, from step {step} on."
+            remedy = "Give the schedule as many steps as scheduler.step() is called."
+        elif self.checked and not standstill.is_scheduled:
+            severity = "medium"
+            message += f" in all {counted(count, 'update')} of this optimizer, while another "
+            message += "learnt. That is deliberate if its weights are to stay fixed."
+        else:
+            message += f" in all {counted(count, 'update')}, so nothing was learnt."
+        self.fail(severity, standstill.site, message, remedy, step=step, count=count)
 
 
 def _highest_rate(optimizer: Optimizer) -> float:

@@ -107,7 +107,8 @@ def test_correct_training_is_clean_and_keeps_its_bits(name, precision, left):
     run = check(train, *crowded)
     assert train.outcomes[0] == train.outcomes[1] and run.notes == []
     assert verdict(run, "batch_leak") == "passed"
-    assert verdict(run, "future_leak") == ("passed" if head == "CausalLM" else "not applicable")
+    predicts_next = head in ("CausalLM", "Seq2SeqLM")
+    assert verdict(run, "future_leak") == ("passed" if predicts_next else "not applicable")
     assert (verdict(run, "padding_leak") == "not applicable") == (head == "ImageClassification")
 
 

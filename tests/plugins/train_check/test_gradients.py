@@ -177,6 +177,23 @@ def gradients_of_two_tasks_kept_and_then_combined(p):
 
 
 @gives()
+def pass_made_only_for_a_hook(p):
+    for _ in range(4):
+        hidden, seen = p.model[0](p.x), []
+        hidden.register_hook(seen.append)
+        hidden.square().sum().backward()
+        p.step()
+
+
+@gives()
+def pass_made_only_for_the_hook_of_a_layer(p):
+    p.model[2].register_full_backward_hook(lambda *_: None)
+    for _ in range(4):
+        p.loss().backward()
+        p.step()
+
+
+@gives()
 def sharpness_aware_steps(p):
     for _ in range(4):
         p.optimizer.zero_grad()
@@ -304,6 +321,15 @@ def decay_of_epochs_stepped_for_each_batch(p):
         scheduler.step()
 
 
+@gives("medium zero_learning_rate")
+def one_of_two_optimizers_held_at_zero(p):
+    fixed = Parts()
+    fixed.optimizer.param_groups[0]["lr"] = 0
+    for _ in range(10):
+        p.step()
+        fixed.step()
+
+
 @gives()
 def first_epoch_of_a_warm_up_and_one_frozen_group(p):
     p.optimizer = torch.optim.SGD([{"params": p.model[at].parameters()} for at in (0, 2)], lr=0)
@@ -367,6 +393,11 @@ def norm_and_clip_in_two_calls_while_scaled(p):
         nn.utils.clip_grads_with_norm_(p.model.parameters(), 1.0, norm)
 
     scaled_steps(p, clip)
+
+
+@gives("medium misplaced_clipping")
+def wide_limit_while_scaled(p):
+    scaled_steps(p, lambda _: p.clip(100))
 
 
 @gives()

@@ -14,6 +14,7 @@ from probe_runner import UsageError
 
 WORDS, WIDTH, LENGTH = 20, 8, 9
 FUTURE, PADDING, BATCH = "high future_leak", "high padding_leak", "medium batch_leak"
+SAMPLED_FUTURE = "medium future_leak"  # The model draws random numbers, as a VAE does.
 
 
 class Model(nn.Module):
@@ -72,6 +73,10 @@ LANGUAGE_MODELS = {
             layer=nn.utils.spectral_norm(nn.Linear(WIDTH, WIDTH)),
         ),
     ),
+    "sampled code of the whole row": (
+        lambda: Model(lambda m, x, _: x + x.mean(1, True) + torch.randn(len(x), 1, WIDTH)),
+        SAMPLED_FUTURE,
+    ),
     "bf16 weights": (lambda: Model(lambda m, x, _: attend(x, lower(1))).bfloat16(), FUTURE),
 }
 
@@ -81,7 +86,8 @@ def test_language_model(name):
     build, *expected = LANGUAGE_MODELS[name]
     model = build()
     run = check(lambda: fit(model, lambda: next_token_loss(model)), *expected)
-    assert verdict(run, "future_leak") == ("failed" if FUTURE in expected else "passed")
+    leaks = FUTURE in expected or SAMPLED_FUTURE in expected
+    assert verdict(run, "future_leak") == ("failed" if leaks else "passed")
 
 
 @pytest.mark.parametrize("leaks", [False, True])
@@ -121,6 +127,15 @@ class TestWaysToWriteALanguageModel:
 
         self.judge(model, loss, leaks)
 
+    def test_labels_that_the_model_shifts_itself(self, leaks):
+        class Decoder(Model):
+            def forward(self, labels):
+                logits = super().forward(F.pad(labels[:, :-1], (1, 0)))
+                return F.cross_entropy(logits.mT, labels)
+
+        model = Decoder(lambda m, x, _: attend(x, lower(leaks)))
+        self.judge(model, lambda: model(text()[:, 1:]), leaks)
+
     def test_series_of_floats(self, leaks):
         model = nn.Sequential(nn.Linear(2, 4), nn.GRU(4, 1, batch_first=True, bidirectional=leaks))
 
@@ -145,6 +160,16 @@ class TestWaysToWriteALanguageModel:
         self.judge(model, loss, leaks)
 
 
+def test_a_model_that_masks_its_own_input_is_not_taken_for_a_decoder():
+    class Cloze(Model):
+        def forward(self, ids):
+            return F.cross_entropy(super().forward(ids * (torch.rand(ids.shape) > 0.2)).mT, ids)
+
+    model = Cloze(lambda m, x, _: attend(x))
+    run = check(lambda: fit(model, lambda: model(text())))
+    assert verdict(run, "future_leak") == "not applicable"
+
+
 def masked_mean(x, mask):
     return (x * mask[..., None]).sum(1) / mask.sum(1, True)
 
@@ -152,6 +177,10 @@ def masked_mean(x, mask):
 POOLS = {
     "masked mean": (lambda m, x, mask: masked_mean(attend(x, mask[:, None]), mask),),
     "attention without the mask": (lambda m, x, mask: masked_mean(attend(x), mask), PADDING),
+    "convolution before a masked mean": (
+        lambda m, x, mask: masked_mean(m.conv(x.mT).mT, mask),
+        "medium padding_leak",
+    ),
     "mask inverted": (lambda m, x, mask: (x * ~mask[..., None]).sum(1), PADDING),
 }
 
@@ -169,7 +198,8 @@ def classify(model, left):
 @pytest.mark.parametrize("name", POOLS)
 def test_padding(name, left):
     pool, *expected = POOLS[name]
-    run = check(classify(Model(pool), left), *expected)
+    model = Model(pool, conv=nn.Conv1d(WIDTH, WIDTH, 3, padding=1))
+    run = check(classify(model, left), *expected)
     assert verdict(run, "padding_leak") == ("failed" if expected else "passed")
 
 
@@ -231,7 +261,7 @@ def test_the_experiments_leave_no_trace_and_keep_to_their_budget(capsys):
         return state, draws, model.history, model.training, hooked, capsys.readouterr().out
 
     outcomes = [outcome()]
-    check(lambda: outcomes.append(outcome()), FUTURE)
+    check(lambda: outcomes.append(outcome()), SAMPLED_FUTURE)
     assert outcomes[0] == outcomes[1]
 
 

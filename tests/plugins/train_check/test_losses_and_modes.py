@@ -26,6 +26,12 @@ LOSSES = {
         lambda s, y: F.binary_cross_entropy_with_logits(s.sigmoid()[:, 0], (y > 0).float()),
         WRONG,
     ),
+    "sigmoids of two heads": (
+        lambda s, y: F.binary_cross_entropy_with_logits(
+            torch.stack([s[:, 0].sigmoid(), s[:, 1].sigmoid()]), torch.stack([y, y]) / 2
+        ),
+        WRONG,
+    ),
     "nll as a gather": (
         lambda s, y: (F.nll_loss(s, y, reduction="none") + s.logsumexp(1)).mean(),
         "medium wrong_loss_input",
@@ -96,6 +102,24 @@ def evaluation_with_gradients_leaves_eval_mode():
         p.loss().item()
 
 
+@gives("high training_in_eval_mode")
+def evaluation_through_the_layers():
+    p = Parts(nn.Dropout())
+    for _ in range(2):
+        p.train()
+        with torch.no_grad():
+            p.model.eval().forward(p.x)
+
+
+@gives()
+def head_tuned_on_frozen_batch_norm():
+    p = Parts(nn.BatchNorm1d(8))
+    p.train()
+    evaluate(p)
+    p.model[:3].requires_grad_(False)
+    p.train()
+
+
 @gives("medium training_in_eval_mode")
 def evaluation_before_the_first_epoch():
     p = Parts(nn.Dropout())
@@ -154,6 +178,40 @@ def attention_that_always_drops():
         return F.scaled_dot_product_attention(x, x, x, dropout_p=0.1).squeeze(2)
 
     trained_and_evaluated(Calling(attend))
+
+
+@gives("medium evaluation_in_train_mode")
+def samples_with_dropout_that_is_always_on():
+    p = Parts(Calling(lambda self, x: F.dropout(x, 0.2)))
+    p.train()
+    torch.stack([p.model.eval()(p.x) for _ in range(8)]).std(0)
+
+
+@gives("medium evaluation_in_train_mode")
+def count_from_a_recurrence_without_eval():
+    model, x = nn.GRU(2, 2, num_layers=2, dropout=0.5), torch.randn(5, 4, 2)
+    fit(model, lambda: model(x)[0].sum())
+    with torch.no_grad():
+        int((model(x)[0] > 0).sum())
+
+
+@gives()
+def two_models_with_the_same_seed_in_each_step():
+    both = Parts(nn.Dropout()), Parts(nn.Dropout())
+    for step in range(5):
+        for p in both:
+            torch.manual_seed(step)
+            p.step()
+
+
+@gives()
+def sweep_that_reloads_the_weights():
+    p = Parts()
+    start = {name: each.clone() for name, each in p.model.state_dict().items()}
+    for _ in range(3):
+        p.model.load_state_dict(start)
+        torch.manual_seed(0)
+        p.train()
 
 
 @gives("medium evaluation_in_train_mode")
