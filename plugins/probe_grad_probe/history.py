@@ -1,6 +1,6 @@
 """A run's gradients as one table of whole parameters, which is what the checks read."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -75,7 +75,8 @@ class History:
         largest = layers.sort_values(["bias", "size"], ascending=[True, False], kind="stable")
         layers["main"] = ~largest["layer"].duplicated()
         calls = self._run.table("modules").drop_duplicates("module").set_index("module")
-        layers = layers.join(calls[["file", "line"]], on="module")
+        callers = layers["module"].map(lambda module: _nearest_called(module, calls.index))
+        layers = layers.assign(caller=callers).join(calls[["file", "line"]], on="caller")
         layers["order"] = _running_order(calls.index, layers["module"])
         layers = layers.sort_values("order", kind="stable")
         return layers.assign(order=np.arange(len(layers)))
@@ -174,6 +175,12 @@ def _running_order(ended: Iterable[str], modules: Iterable[Any]) -> list[int]:
     return [
         next((begun[path] for path in paths if path in begun), len(begun)) for paths in lineages
     ]
+
+
+def _nearest_called(module: Any, called: Container[str]) -> str | None:
+    """The module, or the one around it if its own call was not seen, as in compiled code."""
+    paths = _lineage(module) if isinstance(module, str) else []
+    return next((path for path in paths if path in called), None)
 
 
 def _lineage(path: str) -> list[str]:

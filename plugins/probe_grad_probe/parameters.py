@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from probe_grad_probe import tables
 from probe_grad_probe.options import Options
-from probe_runner.observing import Call, MasterCopy, Session, readable
+from probe_runner.observing import Call, MasterCopy, Session, readable, weights_of
 from probe_runner.plugin import Patterns, dtype_info
 
 
@@ -78,9 +78,7 @@ class Parameters:
             self._changed_late[module] = True
 
     def in_optimizers(self) -> set[int]:
-        optimizers = self._session.optimizers()
-        groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
-        return {id(tensor) for group in groups for tensor in group["params"]}
+        return {id(tensor) for each in self._session.optimizers() for tensor in weights_of(each)}
 
     def _added_late(self) -> set[int]:
         """The parameters that joined a model after an optimizer had been made for it."""

@@ -335,6 +335,7 @@ def test_parameters_keep_their_names_under_compile(how):
     run = watch(work)
     assert set(run.records["name"]) == set(dict(Weighted(None).named_parameters()))
     assert verdicts(run) == [("high", "no_gradient", "score", 0)]
+    assert how != "wrapped" or "forward(torch.randn" in run.findings[0].details["source"]
 
 
 def test_the_tiny_gradients_of_a_new_encoders_attention_are_no_noise():
