@@ -4,7 +4,6 @@ A count that is rounded from 815 to 816 does none, and a position does. So the c
 made twice more in a finer dtype, from the exact numbers and from the rounded ones, and compared.
 """
 
-import contextlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from probe_runner.observing import (
     Session,
     Skip,
     begin_rerun,
+    isolated,
     map_leaves,
     readable,
     tensors_in,
@@ -93,8 +93,7 @@ class LargeIntegers:
         # What is overwritten can be computed again only from its twin.
         if any(id(tensor) not in given for _, tensor in call.written):
             return
-        # A rerun may lack a kernel in the finer dtype, or the device may lack that dtype.
-        with contextlib.suppress(Skip, RuntimeError, TypeError, IndexError):
+        try:
             if given:
                 self._follow(call, given)
             elif result.dtype in _FLOATS and call.info.name in _MAKERS:
@@ -102,10 +101,16 @@ class LargeIntegers:
             elif result.dtype in _FLOATS:
                 self._begin_at_operands(call, result.dtype)
                 self._begin_at_sum(call, result)
+        except (Skip, RuntimeError, TypeError, IndexError):
+            # A rerun may lack a kernel in the finer dtype, or the device may lack that dtype.
+            self._session.note(
+                f"Large whole numbers were not followed through {call.op}, which could not be run "
+                "again in a finer dtype."
+            )
 
     def _begin_at_maker(self, call: Call, result: Tensor) -> None:
         if _magnitude(result) >= _limit(result.dtype):
-            exact = call.func(*call.args, **call.kwargs | {"dtype": torch.float64})
+            exact = _call_again(call, call.args, call.kwargs | {"dtype": torch.float64})[0]
             if twins := _rounding(call, exact, result.dtype):
                 twins.rounded = result.detach().to(twins.exact.dtype, copy=True)
                 self._keep(result, twins)
@@ -197,17 +202,21 @@ def _may_be_whole(tensor: Tensor, dtype: torch.dtype) -> bool:
     if not tensor.is_floating_point():
         return tensor.numel() > 0 and torch.iinfo(tensor.dtype).max > _limit(dtype)
     is_finer = dtype_info(tensor.dtype).eps < dtype_info(dtype).eps
-    return is_finer and tensor.numel() > 0 and tensor.as_strided((), ()).item() % 1 == 0
+    return is_finer and tensor.numel() > 0 and _magnitude(tensor) % 1 == 0
 
 
 def _rounding(call: Call, values: Tensor, dtype: torch.dtype) -> _Twins | None:
-    """None unless these are whole numbers that change in `dtype`."""
+    """None unless the large values are whole numbers that change in `dtype`.
+
+    The small ones are left as they are, since a table may have a column of ids among its features.
+    """
     if not _limit(dtype) < (largest := _magnitude(values)) <= dtype_info(dtype).largest:
         return None
     fits = largest <= _limit(torch.float32) and dtype is not torch.float32
     exact = values.detach().to(torch.float32 if fits else torch.float64, copy=True)
-    rounded = exact.to(dtype).to(exact.dtype)
-    if torch.equal(exact, rounded) or not torch.equal(exact, exact.round()):
+    is_large = exact > _limit(dtype)
+    rounded = torch.where(is_large, exact.to(dtype).to(exact.dtype), exact)
+    if not (is_large & (exact != rounded)).any() or (exact[is_large] % 1).any():
         return None
     return _Twins(exact, rounded, _Origin(call, dtype, largest))
 
@@ -227,7 +236,12 @@ def _rerun(
     args, kwargs = map_leaves((call.args, call.kwargs), argument)
     if call.op in ("float", "half", "bfloat16"):
         return [args[0]]
-    return tensors_in(call.func(*args, **kwargs))
+    return _call_again(call, args, kwargs)
+
+
+def _call_again(call: Call, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    with isolated({}):  # It hides warnings: the user's own call has given any that is due.
+        return tensors_in(call.func(*args, **kwargs))
 
 
 def _change(right: Tensor, wrong: Tensor) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from probe_free_benchmark.accumulation import Accumulation
 from probe_free_benchmark.checks import Checker, PendingBackward, RoundedTensors
 from probe_free_benchmark.fix import Fixer
 from probe_free_benchmark.narrow_dtypes import NarrowDtypes
@@ -57,6 +58,7 @@ class CallFollower:
         self._checker = Checker(options, self._tables)
         self._rounded = RoundedTensors()
         self._narrow = NarrowDtypes(session)
+        self._accumulation = Accumulation(session)
         self._fixer = Fixer(self._narrow.integers.exact)
 
     def handlers(self) -> dict[str, Any]:
@@ -72,6 +74,12 @@ class CallFollower:
         if self._selection.splits_phases:
             handlers |= {"before_unselected": self._before_call}
             handlers |= {"after_unselected": self._after_call}
+        if self._selection.follows_accumulation:
+            handlers |= {
+                "before_backward": self._accumulation.before_backward,
+                "after_backward": self._accumulation.remove_hooks,
+                "before_update": self._accumulation.before_update,
+            }
         return handlers
 
     def _before_kernel(self, kernel: Call) -> None:
@@ -89,6 +97,7 @@ class CallFollower:
         self._narrow.small_steps.report()
 
     def close(self) -> None:
+        self._accumulation.remove_hooks()
         self._end_step(self._session.step)
         for name in sorted(self._selection.unmatched):
             self._session.note(f"scope: {name} matched nothing.")
@@ -200,6 +209,9 @@ class Selection:
         # the check of that backward needs.
         self.splits_phases = any("backward" in each for each in settings.scope + settings.include)
         self.splits_phases |= any("forward" in each for each in settings.exclude)
+        # At L0 and L2, autograd's sums of gradients are followed as kernels.
+        sees_no_kernel = settings.level in ("L1", "mix") and "backward" in options.phases
+        self.follows_accumulation = sees_no_kernel and not (settings.scope or settings.include)
 
     def checks(self, call: Call) -> bool:
         return PHASES[call.is_backward] in self._options.phases and self._selects(call)

@@ -7,17 +7,15 @@ sum gets an exact twin in float64, which follows it from call to call and from s
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from probe_free_benchmark.samples import norm, ratio, sample
 from probe_runner.observing import Call, Session, StorageMap, map_leaves, readable, tensors_in
 from probe_runner.plugin import Finding, dtype_info
 
-SAMPLE_SIZE = 1024
-_GOLDEN_RATIO = 0.6180339887498949
 _MAX_KEPT = 4096
 
 _NARROW = (torch.float16, torch.bfloat16)
@@ -162,7 +160,7 @@ class SmallSteps:
 
         args, kwargs = map_leaves((call.args, call.kwargs), widen)
         whole = tensors_in(call.func(*args, **kwargs))[0]
-        exact = _sample(whole, result.shape)
+        exact = sample(whole, result.shape)
         only_adds = call.info.name in ("scatter_add", "index_add") or _accumulates(call)
         if not only_adds:
             return _Pending(exact, [], whole)
@@ -171,15 +169,15 @@ class SmallSteps:
 
     def _twin(self, tensor: Tensor, shape: torch.Size) -> _Twin:
         """Its twin. If it has none, or was written out of sight, its values count as exact."""
-        actual = _sample(tensor, shape)
+        actual = sample(tensor, shape)
         known = (self._twins.get(tensor) or {}).get(_view(tensor))
         if known is not None and tensor.shape == shape and torch.equal(known.actual, actual):
             return known
         return _Twin(actual, actual, None)
 
     def _settle(self, call: Call, result: Tensor, pending: _Pending) -> None:
-        actual, exact = _sample(result, result.shape), pending.exact
-        if not math.isfinite(_norm(actual - exact)):
+        actual, exact = sample(result, result.shape), pending.exact
+        if not math.isfinite(norm(actual - exact)):
             return
         value = _continued(call, pending) or _Value(result.dtype)
         value.dtype = result.dtype if result.dtype in _NARROW else value.dtype
@@ -218,10 +216,10 @@ class SmallSteps:
             line.shares[value] = share, len(twin.exact)
         # A weight's twin drifts off in any run, since the gradients are those of the real one.
         if call.phase != "optimizer" and (whole is not None or visits.rounds >= MIN_ROUNDS):
-            size = max(_norm(twin.exact), _norm(visits.first.exact), visits.reach)
-            line.error = max(line.error, _ratio(_norm(twin.exact - twin.actual), size))
+            size = max(norm(twin.exact), norm(visits.first.exact), visits.reach)
+            line.error = max(line.error, ratio(norm(twin.exact - twin.actual), size))
             if whole is not None:
-                line.error = max(line.error, _ratio(_norm(whole - result), _norm(whole)))
+                line.error = max(line.error, ratio(norm(whole - result), norm(whole)))
 
     def report(self) -> None:
         """Findings are renewed at each step, because a share can fall again."""
@@ -260,14 +258,14 @@ def _continued(call: Call, pending: _Pending) -> _Value | None:
     sources = [each for each in pending.sources if each.value is not None]
     if not sources:
         return None
-    nearest = min(sources, key=lambda each: _norm(pending.exact - each.exact))
+    nearest = min(sources, key=lambda each: norm(pending.exact - each.exact))
     if call.info.name == "sub" and len(sources) == 2 and sources[0].value is sources[1].value:
         # Kahan's summation takes the old state from the new, to carry the rounding error along.
         assert nearest.value is not None
         nearest.value.compensated = True
         return None
     scales = _copies(call) or call.info.name in _SCALES and len(sources) == 1
-    is_near = _norm(pending.exact - nearest.exact) <= _norm(nearest.exact) / 2
+    is_near = norm(pending.exact - nearest.exact) <= norm(nearest.exact) / 2
     return nearest.value if scales or is_near else None
 
 
@@ -275,14 +273,14 @@ def _lost_share(visits: _Visits, twin: _Twin, in_optimizer: bool) -> float | Non
     """Note one more round, and return how much of its movement the value has lost so far."""
     moved = twin.exact - visits.first.exact
     error, step = (
-        _norm(moved - (twin.actual - visits.first.actual)),
-        _norm(twin.exact - visits.last),
+        norm(moved - (twin.actual - visits.first.actual)),
+        norm(twin.exact - visits.last),
     )
     visits.last, visits.path = twin.exact, visits.path + step
-    visits.reach, rounds = max(visits.reach, _norm(moved)), visits.rounds
+    visits.reach, rounds = max(visits.reach, norm(moved)), visits.rounds
     if rounds.bit_count() == 1:
         visits.errors[rounds] = error
-    stands_still = visits.reach <= 1e-6 * _norm(twin.exact)
+    stands_still = visits.reach <= 1e-6 * norm(twin.exact)
     if stands_still or rounds + 1 < (MIN_UPDATES if in_optimizer else MIN_ROUNDS):
         return None
     share = min(error / visits.reach, 1.0)
@@ -294,7 +292,7 @@ def _lost_share(visits: _Visits, twin: _Twin, in_optimizer: bool) -> float | Non
 
 def _finding(line: _Line) -> Finding | None:
     kept = [each for value, each in line.shares.items() if not getattr(value, "compensated", 0)]
-    share = _ratio(sum(lost * weight for lost, weight in kept), sum(weight for _, weight in kept))
+    share = ratio(sum(lost * weight for lost, weight in kept), sum(weight for _, weight in kept))
     call, dtype = line.call, dtype_info(line.dtype)
     over = f" over {line.rounds:,} rounds" if line.rounds > 1 else ""
     if line.error >= WRONG:
@@ -314,26 +312,3 @@ def _finding(line: _Line) -> Finding | None:
 
 def _view(tensor: Tensor) -> Hashable:
     return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def _sample(tensor: Tensor, shape: torch.Size) -> Tensor:
-    """The same places of any tensor that broadcasts to `shape`, in float64 on the CPU."""
-    values = tensor.detach().expand(shape)
-    if values.numel() > SAMPLE_SIZE:
-        values = values[_places(shape, values.device)]
-    return values.cpu().to(torch.float64, copy=True).reshape(-1)
-
-
-@lru_cache(maxsize=256)
-def _places(shape: torch.Size, device: torch.device) -> tuple[Tensor, ...]:
-    spread = torch.arange(SAMPLE_SIZE, dtype=torch.float64, device="cpu") * _GOLDEN_RATIO % 1
-    places = (spread * shape.numel()).long().sort().values
-    return tuple(each.to(device) for each in torch.unravel_index(places, shape))
-
-
-def _norm(values: Tensor) -> float:
-    return float(torch.linalg.vector_norm(values))
-
-
-def _ratio(part: float, whole: float) -> float:
-    return part / whole if 0 < whole < math.inf and part < math.inf else 0.0

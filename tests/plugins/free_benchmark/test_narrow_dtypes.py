@@ -273,3 +273,51 @@ def test_fix_gives_each_position_its_own_angle(angles, level):
         lambda: results.append(Rotary()(torch.ones(1, dtype=BF16))), {"fix": True}, level=level
     )
     torch.testing.assert_close(results[0].float(), angles(torch.float32)[:, :1], atol=0.01, rtol=0)
+
+
+def accumulated(dtype, batches, applied=True):
+    layer = nn.Linear(2, 2, bias=False).to(dtype)
+    optimizer = torch.optim.SGD(layer.parameters())
+    layer.weight.grad = torch.ones_like(layer.weight)
+    for _ in range(batches):
+        layer.weight.backward(torch.full_like(layer.weight, 0.003))
+    if not applied:
+        optimizer.zero_grad()
+    layer(torch.zeros(2, dtype=dtype)).sum().backward()
+    optimizer.step()
+    assert not layer.weight._backward_hooks
+
+
+def test_gradients_that_round_away_over_many_batches_are_found():
+    (found,) = findings(partial(accumulated, BF16, 40))
+    assert found.name == "weight" and "layer.weight.backward" in found.details["source"]
+    assert found.details["relative_change"] == pytest.approx(0.12 / 1.12, rel=0.02)
+
+
+@pytest.mark.parametrize("how", [(torch.float32, 40), (BF16, 8), (BF16, 40, False)])
+def test_a_sum_of_gradients_that_is_right_or_never_applied_is_left_alone(how):
+    assert findings(partial(accumulated, *how)) == []
+
+
+def test_a_column_of_ids_among_features_is_followed():
+    def work(dtype):
+        table = torch.stack([torch.rand(8), torch.arange(3000.0, 3008)], 1).to(dtype)
+        return table[:, 1].long()
+
+    assert [each.kind for each in findings(partial(work, torch.half))] == ["large_integers"]
+    assert findings(partial(work, torch.double)) == []
+
+
+def test_following_whole_numbers_repeats_no_warning():
+    with pytest.warns(UserWarning, match="copy construct") as shown:
+        findings(lambda: torch.as_tensor(torch.tensor(torch.tensor([301]), dtype=BF16)))
+    assert len(shown) == 1
+
+
+def test_whole_numbers_that_cannot_be_followed_are_noted():
+    def work():
+        # The twin of a slice is a copy, which has nothing before its start.
+        torch.arange(300, dtype=BF16)[100:].as_strided((300,), (1,), 0).tanh()
+
+    notes = probed("free_benchmark", work).notes
+    assert any("were not followed through" in each for each in notes)
