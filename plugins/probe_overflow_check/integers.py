@@ -1,4 +1,4 @@
-"""Notices narrow integers that wrap around, which leaves a wrong value and no NaN or Inf."""
+"""Notices integers that wrap around, which leaves a wrong value and no NaN or Inf."""
 
 import torch
 
@@ -6,11 +6,17 @@ from probe_overflow_check.operands import blamed_op, scalars_of
 from probe_runner.observing import Call, Session, map_leaves, readable, unobserved
 from probe_runner.plugin import dtype_info
 
-NARROW = frozenset({torch.int8, torch.uint8, torch.int16, torch.int32})
+_NARROW = frozenset({torch.int8, torch.uint8, torch.int16, torch.int32})
+# Indices are int64 and are everywhere, so in int64 only these ops are checked.
+_OUTGROW_INT64 = ("pow", "prod", "cumprod")
 
 _CASTS = ("to_copy", "copy")
 _GROW_AT_MOST_TO_A_SQUARE = ("add", "sub", "rsub", "mul", "neg", "abs")
 _GROW = (*_GROW_AT_MOST_TO_A_SQUARE, "pow", "sum", "cumsum", "prod", "cumprod", "mm", "bmm", "dot")
+
+
+def may_wrap(call: Call, dtype: torch.dtype) -> bool:
+    return dtype in _NARROW or dtype is torch.int64 and call.info.name in _OUTGROW_INT64
 
 
 def wrap_around(session: Session, call: Call, dtype: torch.dtype) -> str | None:
@@ -33,7 +39,7 @@ def wrap_around(session: Session, call: Call, dtype: torch.dtype) -> str | None:
     worst = high if high > limits.max else low
     return (
         f"{blamed_op(call)} wrapped around: its true result reaches {worst:.6g}, and "
-        f"{dtype_info(dtype).name} holds {limits.min} to {limits.max}."
+        f"{dtype_info(dtype).name} holds {limits.min:.10g} to {limits.max:.10g}."
     )
 
 

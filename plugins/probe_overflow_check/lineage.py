@@ -15,6 +15,8 @@ from probe_runner.observing import Call, StorageMap, readable
 # Older results forget their parents, or a weight's would reach back to the first step.
 _RECENT = 4096
 _WALKED = 256
+# These take a table first, and then indices into it.
+_LOOKUPS = ("index", "index_select", "gather")
 
 
 class Result:
@@ -153,3 +155,5 @@ def value_ancestors(start: Sequence[Result], enters: Callable[[Result], bool]) -
             yield result
             if not result.is_discrete and result.call.info.role == "move":
                 indices.update(each for each in result.parents if each.is_discrete)
+            elif result.call.info.name in _LOOKUPS:
+                indices.update(result.parents[1:])

@@ -3,7 +3,7 @@
 from typing import Any
 
 from probe_overflow_check.causes import Diagnosis
-from probe_overflow_check.operands import Bad, blamed_op
+from probe_overflow_check.operands import blamed_op
 from probe_overflow_check.trails import HOPS_AT_EACH_END, Birth, Kind, Trail
 from probe_runner.observing import Call
 from probe_runner.plugin import Finding, Settings, counted, dtype_info
@@ -61,9 +61,10 @@ def harmless(birth: Birth, level: str, count: int) -> Finding:
     fate = (
         f"{blamed_op(absorber)} absorbed it" if absorber else "it reached no loss, weight or output"
     )
-    # The Inf of a division by zero is exact, and `min`, `where` or an index may drop it on purpose.
-    chooses = absorber and (absorber.info.selects or absorber.info.role == "move")
-    is_dropped = chooses and _is_exact_infinity(birth)
+    # A division by zero is exact, and `min`, `where` or an index may drop its result on purpose.
+    info = absorber.info if absorber else None
+    chooses = info and (info.selects or info.compares or info.role == "move")
+    is_dropped = chooses and _is_exact(birth)
     # A clamp gives the same in any dtype, but it may be there only because of the overflow.
     is_right = absorber and birth.left_right_result and not absorber.info.name.startswith("clamp")
     severity = "info" if birth.routine or is_dropped or is_right else "medium"
@@ -80,8 +81,8 @@ def harmless(birth: Birth, level: str, count: int) -> Finding:
     return finding
 
 
-def _is_exact_infinity(birth: Birth) -> bool:
-    return birth.bad != Bad.NAN and birth.diagnosis is not None and birth.diagnosis.at_zero
+def _is_exact(birth: Birth) -> bool:
+    return birth.diagnosis is not None and birth.diagnosis.at_zero
 
 
 def harmful(birth: Birth, what: str, share: float, level: str, count: int) -> Finding:

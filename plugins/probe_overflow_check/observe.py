@@ -50,6 +50,7 @@ def observe(session: Session, options: Options) -> Iterator[None]:
         views=False,
         after_module=sinks.after_module,
         before_backward=sinks.before_backward,
+        before_update=wider.before_update,
         after_update=sinks.after_update,
         step_end=step_end,
     )

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from probe_overflow_check.births import Births
-from probe_overflow_check.integers import NARROW, wrap_around
+from probe_overflow_check.cast_infinities import CastInfinities
+from probe_overflow_check.integers import may_wrap, wrap_around
 from probe_overflow_check.jumps import Jumps
 from probe_overflow_check.lineage import Lineage, Result
 from probe_overflow_check.operands import (
@@ -32,6 +33,8 @@ from probe_overflow_check.wider import WiderRun
 from probe_runner.observing import Call, Session, readable, tensors_in, unobserved, wait_for_copy
 
 _ROLES_WITHOUT_NEW_VALUES = ("view", "manage")
+# An infinity has its place in the order of numbers, so these absorb it. A NaN has none.
+_GO_BY_ORDER = ("lt", "le", "gt", "ge", "argmin", "argmax")
 _NOT_READ = Before()
 
 
@@ -56,6 +59,7 @@ class KernelScreen:
         self._jumps = jumps
         self._lineage = lineage
         self._wider = wider
+        self._cast_infinities = CastInfinities(session, labels)
         # A gradient below this norm is no jump and no upstream cause, so it needs no lineage.
         self._ordinary_gradient = min(100, jumps.threshold)
         self._wrap_in_place: str | None = None
@@ -71,7 +75,7 @@ class KernelScreen:
             call.memo = {slot: self._before(call, slot, tensor) for slot, tensor in written}
             dtype = written[0][1].dtype
             self._wrap_in_place = (
-                wrap_around(self._session, call, dtype) if dtype in NARROW else None
+                wrap_around(self._session, call, dtype) if may_wrap(call, dtype) else None
             )
         if self._wider.stretches or self._wider.overflowed_in_place:
             self._wider.before_kernel(call)
@@ -157,14 +161,18 @@ class KernelScreen:
             self._add_discrete(call, parents)
 
     def _add_discrete(self, call: Call, parents: list[Result]) -> None:
+        if call.info.name in _GO_BY_ORDER and self._origins.awaits_absorption:
+            self._note_absorption(call, Bad.POSITIVE | Bad.NEGATIVE)
         for _, tensor in call.outputs:
             if not can_be_bad(tensor) and (values := readable(tensor)) is not None:
                 result = self._lineage.add(call, values, 0.0, parents)
                 result.ignores = call.op == "ne" and _is_ignore_index(call.args[1])
                 if call.written:
                     result.remark = self._wrap_in_place
-                elif values.dtype in NARROW:
+                elif may_wrap(call, values.dtype):
                     result.remark = wrap_around(self._session, call, values.dtype)
+                if self._origins.awaits_absorption:
+                    self._cast_infinities.follow(call, values, result)
 
     def _read_together(self, slots: Sequence[tuple[str, torch.Tensor]]) -> None:
         """A foreach kernel has a tensor for each parameter, and one wait can serve them all."""
@@ -186,13 +194,15 @@ class KernelScreen:
             if call.written and trails[0].birth.kind is not Kind.DELIBERATE:
                 self._sinks.written(call, output.tensor)
 
-    def _note_absorption(self, call: Call) -> None:
-        """The outputs are finite, so the call has absorbed any bad value among its inputs."""
+    def _note_absorption(self, call: Call, kinds: Bad = ~Bad.NONE) -> None:
+        """The outputs are finite, so the call has absorbed these kinds of bad input."""
         for slot, tensor in call.inputs:
             values = readable(tensor)
             trails = [] if values is None else self._labels.get(values)
             births = [trail.birth for trail in trails if trail.birth.absorbed_by is None]
-            if births and values is not None and input_badness(self._session, call, slot, values):
+            if not births or values is None:
+                continue
+            if input_badness(self._session, call, slot, values) & kinds:
                 for birth in births:
                     birth.absorb(call)
 

@@ -8,15 +8,17 @@ from typing import Any
 import torch
 
 from probe_overflow_check.lineage import Lineage
+from probe_overflow_check.metrics import Metrics
 from probe_overflow_check.operands import Bad, badness, blamed_call
 from probe_overflow_check.origins import Origins
 from probe_overflow_check.trails import Kind, Labels, Trail
-from probe_overflow_check.upstream import is_made_of_counts
 from probe_overflow_check.wider import WiderRun
 from probe_runner.observing import Call, Session, Update, readable, unobserved
 
 # Whether a tensor that holds this kind of bad value, from this trail, is harmed by it.
 Matters = Callable[[Trail, Bad], bool]
+
+_NUMBER = "a number read with .item()"
 
 
 class Sinks:
@@ -25,17 +27,18 @@ class Sinks:
     ) -> None:
         self._session = session
         self._labels = labels
-        self._lineage = lineage
         self._origins = origins
         self._wider = wider
         self._outputs_without_backward: list[Trail] = []
         self._losses_unless_skipped: list[Trail] = []
+        self._metrics = Metrics(lineage, origins)
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
         self._origins.inference_only = False
         self._outputs_without_backward = []
         for root in roots:
             self._wider.reached(root, "the loss")
+            self._metrics.trained_on(root)
         for root in roots if self._labels else ():
             trails = self._trails(root, _always if root.numel() == 1 else _spoils_a_result)
             # A penalty on scaled gradients overflows on the steps that a GradScaler then skips.
@@ -76,7 +79,9 @@ class Sinks:
 
     def _check_buffers(self, path: str, module: torch.nn.Module) -> None:
         for name, buffer in module.named_buffers(path, recurse=False):
-            trails = self._without_metrics(self._trails(buffer, _spoils_a_buffer), buffer, False)
+            trails = self._metrics.left_out_of(
+                self._trails(buffer, _spoils_a_buffer), buffer, False
+            )
             self._origins.reached(trails, f"buffer {name}")
 
     def after_module(self, call: Call) -> None:
@@ -94,7 +99,9 @@ class Sinks:
             spoiling = self._trails(tensor, _spoils_a_result)
             if not is_model:
                 spoiling = [each for each in spoiling if each.birth.kind is Kind.ACCIDENT]
-                spoiling = self._without_metrics(spoiling, tensor, not self._origins.inference_only)
+                spoiling = self._metrics.left_out_of(
+                    spoiling, tensor, not self._origins.inference_only
+                )
             elif self._origins.inference_only and not torch.is_grad_enabled():
                 for trail in self._trails(tensor, _is_nan_constant):
                     self._origins.constant_in_output(trail.birth)
@@ -109,31 +116,21 @@ class Sinks:
 
     def number_read(self, call: Call) -> None:
         """A validation loss starts no backward, so it shows only when `.item()` reads it."""
-        tensor, sink = call.args[0], "a number read with .item()"
-        self._wider.reached(tensor, sink)
-        if isinstance(call.result, float) and not math.isfinite(call.result):
-            trails = self._trails(tensor, _spoils_a_number)
-            self._origins.reached(self._without_metrics(trails, tensor, True), sink)
-
-    def _without_metrics(
-        self, trails: list[Trail], tensor: torch.Tensor, may_be_by_class: bool
-    ) -> list[Trail]:
-        """Leave out the 0/0 that stands for "no such case", as in the IoU of an absent class.
-
-        It is in a ratio of counts, or among the finite scores of other classes.
-        """
-        kept = []
-        for trail in trails:
-            birth = trail.birth
-            is_by_class = may_be_by_class and birth.is_partial and not trail.computed
-            is_ratio = birth.is_empty_ratio and not tensor.requires_grad
-            if is_ratio and (is_by_class or is_made_of_counts(self._lineage.of(tensor))):
-                birth.routine = True
-            else:
-                kept.append(trail)
-        return kept
+        tensor = call.args[0]
+        self._wider.reached(tensor, _NUMBER)
+        if not isinstance(call.result, float):
+            return
+        if math.isfinite(call.result):
+            self._metrics.read_finite(tensor)
+            return
+        trails = self._metrics.left_out_of(self._trails(tensor, _spoils_a_number), tensor, True)
+        if tensor.requires_grad or not all(each.birth.is_empty_ratio for each in trails):
+            self._origins.reached(trails, _NUMBER)
+        else:
+            self._origins.reached(self._metrics.read_undefined(tensor, trails), _NUMBER)
 
     def step_end(self) -> None:
+        self._origins.reached(self._metrics.unexplained(), _NUMBER)
         outputs, self._outputs_without_backward = self._outputs_without_backward, []
         self._origins.reached(outputs, "the model's output")
         losses, self._losses_unless_skipped = self._losses_unless_skipped, []

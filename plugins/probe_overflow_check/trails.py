@@ -88,8 +88,8 @@ class Birth:
 
     @property
     def is_empty_ratio(self) -> bool:
-        """Whether it is 0/0 or the mean of nothing, which a metric may leave as NaN on purpose."""
-        is_ratio = self.call.info.name == "div" or self.call.info.averages
+        """Whether it is 0/0 or a statistic of too few values, which a metric may leave as NaN."""
+        is_ratio = self.call.info.name in ("div", "std", "var") or self.call.info.averages
         return is_ratio and self.kind is Kind.ACCIDENT and self.bad == Bad.NAN
 
     @property

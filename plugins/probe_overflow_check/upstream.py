@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from probe_overflow_check.lineage import Lineage, Result, ancestors, value_ancestors
+from probe_overflow_check.lineage import Lineage, Result, value_ancestors
 from probe_overflow_check.operands import blamed_op
 from probe_runner.observing import Call, Session, readable
 
@@ -70,7 +70,7 @@ class Upstream:
             is_older = result.call.step < call.step or is_given and result.call.site != call.site
             if result.at_set_up and (result in named or is_older):
                 return _distinct([*hops, *_how_it_was_set_up(result, named)])
-        return _distinct(hops)
+        return _distinct(hops or list(_maker(call, start)))
 
     def _growth(self, result: Result, used_in_step: int) -> Hop | None:
         """A value that one step leaves to the next, and that has grown all the while."""
@@ -128,17 +128,6 @@ def _is_counting(result: Result) -> bool:
     return _only_moves(result) or info.sums or info.name == "add" or only_scales
 
 
-def is_made_of_counts(result: Result | None) -> bool:
-    """Whether a model's numbers went into it only through decisions, as into an accuracy."""
-    found = list(ancestors([result] if result else [], lambda each: not each.is_discrete))
-    infos = [each.call.info for each in found if not each.is_discrete]
-    is_computed = any(
-        each.multiplies or each.convolves or each.contracts or each.is_loss or each.samples
-        for each in infos
-    )
-    return not is_computed and len(infos) < len(found)
-
-
 def _wraps(start: list[Result]) -> Iterator[Hop]:
     for result in value_ancestors(start, lambda each: each.call.phase == "forward"):
         if result.remark:
@@ -154,6 +143,19 @@ def _underflows(start: list[Result]) -> Iterator[Hop]:
     for result in value_ancestors(start, _only_moves):
         if result.call.info.name in _NEVER_ZERO:
             yield Hop(result.call, f"{blamed_op(result.call)} gave values that rounded to zero.")
+
+
+def _maker(call: Call, start: list[Result]) -> Iterator[Hop]:
+    """The op on an earlier line that computed the operand, as a variance that came out negative."""
+    while len(start) == 1:
+        result = start[0]
+        info, is_here = result.call.info, result.call.site[:2] == call.site[:2]
+        if info.role == "compute" and not is_here:
+            yield Hop(
+                result.call, f"The operand comes from the result of {blamed_op(result.call)}."
+            )
+            return
+        start = list(result.parents) if _keeps_elements_apart(result) else []
 
 
 def _raised(result: Result, is_named: bool) -> Iterator[Hop]:

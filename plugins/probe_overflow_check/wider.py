@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from probe_overflow_check.operands import Operand, whole_storage
+from probe_overflow_check.operands import Operand, blamed_op, whole_storage
 from probe_overflow_check.origins import Origins
 from probe_overflow_check.trails import Birth
 from probe_runner.observing import (
@@ -21,6 +21,7 @@ from probe_runner.observing import (
     Site,
     Skip,
     StorageMap,
+    Update,
     begin_rerun,
     isolated,
     readable,
@@ -163,11 +164,7 @@ class WiderRun:
         if not real.numel() or real.shape != wide.shape:
             return
         if not real.is_floating_point():
-            is_choice = call.info.name in _CHOOSE_ONE and real.dtype is torch.int64
-            if is_choice and call.args[0].isinf().any():
-                self._harmed(
-                    stretch, f"the choice that {call.op} made", (real != wide).float().mean().item()
-                )
+            self._compare_discrete(call, stretch, real, wide)
             return
         rounded = wide.to(real.dtype).to(wide.dtype)
         wide = torch.where(rounded.isfinite(), rounded, wide)
@@ -179,8 +176,29 @@ class WiderRun:
         self._keep(stretch, real, wide)
         if share := _wrong_share(real, wide):
             stretch.latest = call, share
-            if call.written and call.phase == "optimizer":
+            if call.written and (call.phase == "optimizer" or self._is_gradient(call, real)):
                 self._harmed(stretch, "a gradient or an update", share)
+
+    def _is_gradient(self, call: Call, tensor: torch.Tensor) -> bool:
+        parameters = self._session.parameters().values() if call.module is None else ()
+        return any(each.grad is tensor for each in parameters)
+
+    def _compare_discrete(
+        self, call: Call, stretch: _Stretch, real: torch.Tensor, wide: torch.Tensor
+    ) -> None:
+        """Integers and booleans get no shadow, so they are judged where they are made.
+
+        A test such as `isinf` rightly differs in a wider dtype. So a difference counts only if a
+        finite input was wrong, or if the kernel had to choose among infinities.
+        """
+        inputs = [(each, self._shadow(each)) for _, each in call.inputs if each.numel()]
+        was_misled = any(shadow and _wrong_share(each, shadow.of(each)) for each, shadow in inputs)
+        is_choice = call.info.name in _CHOOSE_ONE and real.dtype is torch.int64
+        if was_misled or is_choice and call.args[0].isinf().any():
+            share = (real != wide).float().mean().item()
+            self._harmed(
+                stretch, f"the result of {blamed_op(call)} on line {call.site.line}", share
+            )
 
     def _note_peak(self, call: Call, birth: Birth, real: torch.Tensor, wide: torch.Tensor) -> None:
         """Note the modules whose float16 values come within a factor of 2 of the largest."""
@@ -217,6 +235,12 @@ class WiderRun:
         if self.stretches and tensor.numel() and (shadow := self._shadow(tensor)):
             with unobserved():
                 self._harmed(shadow.stretch, sink, _wrong_share(tensor, shadow.of(tensor)))
+
+    def before_update(self, update: Update) -> None:
+        """A gradient that is wrong may be too small to show in the weight that it moves."""
+        for parameter in update.parameters() if self.stretches and not update.skipped else ():
+            if parameter.grad is not None:
+                self.reached(parameter.grad, "a gradient")
 
     def _cut_short(self, stretch: _Stretch) -> None:
         stretch.is_cut_short = True

@@ -58,6 +58,9 @@ def test_a_script_that_means_its_inf_or_nan_is_clean(script):
         (lambda x: x / (x * x).sum(-1).sqrt_()[:, None], ("high", "mul")),
         (lambda x: F.dropout(rms_norm(x)).t()[:, :2].contiguous(), ("high", "pow")),
         (lambda x: x[:1].square().argmin(-1), ("high", "pow")),
+        (lambda x: (rms_norm(x) * 50).to(torch.int8), ("high", "pow")),
+        (lambda x: rms_norm(x) < -0.5, ("high", "pow")),
+        (lambda x: x.square() < 2, ("info", "pow")),
         (lambda x: 1 / (1 + (-x / 8).exp()), ("info", "exp")),
         (lambda x: (x * 1000).tanh(), ("info", "mul")),
         (lambda x: rms_norm(x) * (torch.arange(8) > 0)[:, None], ("info", "pow")),
@@ -107,9 +110,33 @@ def test_a_gradient_norm_that_overflows_and_so_zeroes_every_gradient_is_high():
     assert verdicts(work) == [("high", "norm")]
 
 
+@pytest.mark.parametrize("in_place", [True, False])
+def test_so_is_one_that_the_script_computes_itself(in_place):
+    def work():
+        layer = nn.Linear(8, 8, bias=False).half()
+        optimizer = torch.optim.SGD(layer.parameters())
+        (layer(torch.ones(8).half()).float().sum() * 100).backward()
+        gradient = layer.weight.grad
+        share = 1 / gradient.square().sum().sqrt()
+        layer.weight.grad = gradient.mul_(share) if in_place else gradient * share
+        optimizer.step()
+
+    assert verdicts(work) == [("high", "sum")]
+
+
+@pytest.mark.parametrize(("exact_below", "severity"), [(4, "info"), (0, "medium")])
+def test_an_infinity_that_is_cast_to_an_integer_is_harmless_once_dropped(exact_below, severity):
+    def buckets():
+        distance = torch.arange(8)
+        coarse = torch.min(4 + (distance / 4).log().long(), torch.full_like(distance, 6))
+        return torch.where(distance < exact_below, distance, coarse)
+
+    assert verdicts(buckets) == [(severity, "log")]
+
+
 def test_an_overflow_comes_before_an_earlier_log_of_zero():
     def layer(x):
-        buckets = torch.arange(8.0).log().long().clamp_min(0)
+        buckets = torch.arange(8.0).log().long().sign()
         return x.square().clamp(max=6e4) + buckets
 
     assert verdicts(lambda: Apply(layer)(rows())) == [("medium", "pow"), ("medium", "log")]
@@ -143,6 +170,38 @@ def error_by_class(logits, labels):
 )
 def test_a_metric_may_be_nan_for_an_absent_class_but_a_validation_loss_may_not(report, verdict):
     assert evaluated(report) == [verdict]
+
+
+@pytest.mark.parametrize("classes", [(0, 2), (2, 0)])
+def test_an_absent_class_may_be_scored_in_a_loop_beside_the_others(classes):
+    def report(logits, labels):
+        [logits[labels == each].abs().mean().item() for each in classes]
+        return torch.ones(1)
+
+    assert evaluated(report) == [("medium", "mean")]
+
+
+@pytest.mark.parametrize("logs_first", [True, False])
+@pytest.mark.parametrize(("on_own_batch", "severity"), [(True, "medium"), (False, "critical")])
+def test_a_statistic_of_a_batch_with_a_finite_loss_may_be_nan(logs_first, on_own_batch, severity):
+    def work():
+        model = nn.Linear(4, 1)
+        outputs = model(torch.ones(8, 4))
+        logged = (outputs if on_own_batch else model(torch.ones(8, 4))).detach()
+        actions = [lambda: logged[logged > 99].mean().item(), outputs.sum().backward]
+        for action in actions if logs_first else reversed(actions):
+            action()
+
+    assert verdicts(work) == [(severity, "mean")]
+
+
+def test_the_mean_of_no_rewards_fails_no_training():
+    assert evaluated(lambda *_: torch.tensor([]).mean()) == [("medium", "mean")]
+
+
+def test_a_safe_division_is_no_alarm():
+    counts = torch.tensor([0.0, 2.0])
+    assert verdicts(lambda: torch.where(counts > 0, counts / counts, 0)) == [("info", "div")]
 
 
 class Scale(nn.Module):

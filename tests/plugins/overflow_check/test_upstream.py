@@ -44,6 +44,7 @@ def train_on(values):
     [
         (lambda: torch.tensor([100], dtype=torch.int8).mul_(2), "mul"),
         (lambda: torch.tensor([50_000], dtype=torch.int32) ** 2, "pow"),
+        (lambda: torch.arange(1, 22).cumprod(0)[torch.tensor([20])], "cumprod"),
         (lambda: torch.tensor([200]).to(torch.int8), "to_copy"),
         (lambda: 200 - (torch.tensor([3], dtype=torch.uint8) - 4).float(), "sub"),
     ],
@@ -128,3 +129,13 @@ def test_a_probability_that_rounded_to_zero_is_named():
 
     ((source, message),) = upstream(work)
     assert "softmax" in source and "rounded to zero" in message
+
+
+def test_the_line_that_computed_a_bad_operand_is_named():
+    def work():
+        x = torch.ones(4, 3)
+        spread = x.std(0)
+        train_on(x / (2 * spread[None]))
+
+    ((source, message),) = upstream(work)
+    assert "x.std(0)" in source and message == "The operand comes from the result of std."
