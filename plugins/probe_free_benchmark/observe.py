@@ -1,6 +1,7 @@
 """Follows each call from event to event in the user's process, and has it checked or fixed."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ from probe_runner.observing import (
 )
 from probe_runner.plugin import Settings, parse_record
 
+_RECURRENT = re.compile("rnn|lstm|gru")
 _HIDDEN_BACKWARD = (
     "A module's backward is checked without the custom autograd functions and reentrant "
     "checkpoints in it. Levels L1 and L2 check those."
@@ -136,6 +138,7 @@ class CallFollower:
             if subject is None:
                 raise Skip(memo.obstacle)
             results = subject.finish(call)
+            _spare_cudnn_dropout(self._session, subject.rerun)
         except Skip as skip:
             memo.obstacle = str(skip)
             self._pass_over(call, memo.obstacle)
@@ -176,6 +179,17 @@ class CallFollower:
             self._session.note(_HIDDEN_BACKWARD)
         with isolated(dict.fromkeys(waiting.subject.rerun.autocast)):
             self._checker.backward(call, waiting)
+
+
+def _spare_cudnn_dropout(session: Session, rerun: Rerun) -> None:
+    """An RNN's dropout has a state in cuDNN, which cannot be saved and which any rewind resets."""
+    if all(each.is_cpu for each in rerun.inputs):
+        return
+    infos = [each.info for each in rerun.operations]
+    may_draw = any(x.random or x.contracts or _RECURRENT.search(x.name) for x in infos)
+    for _, module in session.modules() if rerun.draws or may_draw else ():
+        if isinstance(module, torch.nn.RNNBase) and module.dropout:
+            raise Skip("running it again would change the dropout of a recurrent layer")
 
 
 def _before_kernel(kernel: Call) -> None:

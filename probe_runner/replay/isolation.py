@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from probe_runner.capture.modes import DispatchMode
 from probe_runner.ops.schemas import written_arguments
-from probe_runner.replay.rng import RandomState, generators_among
+from probe_runner.replay.rng import RandomState, devices_of_kernel, generators_among
 from probe_runner.tensors.nested import tensors_in
 
 _set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
@@ -97,7 +97,7 @@ class Guard(DispatchMode):
             self._refuse("it writes to a tensor that is not an argument")
         if torch.Tag.nondeterministic_seeded in func.tags:
             self.drew = True
-            self._random.add({tensor.device for tensor in tensors_in(args)}, ())
+            self._random.add(devices_of_kernel(args, kwargs), ())
         self._random.add((), generators_among((*args, *kwargs.values())))
         result = func(*args, **kwargs)
         given = {memory_of(tensor) for tensor in tensors_in(args)}

@@ -27,7 +27,7 @@ from probe_runner.replay.call import (
     is_continuous,
     require_plain,
 )
-from probe_runner.replay.rng import RandomState, generators_among
+from probe_runner.replay.rng import RandomState, devices_of_kernel, generators_among
 from probe_runner.tensors.nested import map_leaves, tensors_in
 
 # The position of the argument with which a kernel asks for a sparse gradient.
@@ -89,7 +89,7 @@ class ModuleRerun(Rerun):
         tensors, random = tensors_in(arguments), None
         if torch.Tag.nondeterministic_seeded in kernel.func.tags:
             generators = generators_among((*kernel.args, *kernel.kwargs.values()))
-            random = RandomState({each.device for each in tensors}, generators)
+            random = RandomState(devices_of_kernel(*arguments), generators)
         needs_grad = [tensor.requires_grad for tensor in tensors]
         with_grad, writes = torch.is_grad_enabled(), bool(kernel.written)
         self.sparse_grad |= _asks_for_sparse_grad(kernel)

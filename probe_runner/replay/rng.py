@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from probe_runner.tensors.nested import leaves
+from probe_runner.tensors.nested import leaves, tensors_in
 
 
 class _Saved(NamedTuple):
@@ -53,7 +53,7 @@ class RandomState:
             if device.type not in ("cpu", "meta"):
                 module = torch.get_device_module(device)
                 read = partial(module.get_rng_state, device)
-                self._save(device, read, partial(module.set_rng_state, device=device), torch.equal)
+                self._save(device, read, partial(_set_if_moved, module, device), torch.equal)
 
     def as_of_now(self) -> "RandomState":
         """The present state of the same generators."""
@@ -112,6 +112,18 @@ class RandomState:
     ) -> None:
         if key not in self._saved:
             self._saved[key] = _Saved(read(), read, write, equal)
+
+
+def _set_if_moved(module: Any, device: torch.device, state: torch.Tensor) -> None:
+    """Setting CUDA's generator, even to its own state, reseeds the dropout of cuDNN's RNNs."""
+    if not torch.equal(module.get_rng_state(device), state):
+        module.set_rng_state(state, device)
+
+
+def devices_of_kernel(args: Any, kwargs: dict[str, Any]) -> set[torch.device]:
+    """Where a kernel may draw. One such as `randn` has no tensor, and is told its device."""
+    named = [] if kwargs.get("device") is None else [torch.device(kwargs["device"])]
+    return {*named, *(each.device for each in tensors_in((args, kwargs)))}
 
 
 def generators_among(values: Iterable[object]) -> list[torch.Generator]:
