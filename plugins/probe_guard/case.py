@@ -29,6 +29,7 @@ class Case:
     together     whether every rank replays now
     elsewhere    whether any rank that shares the weights has a suspicion
     has_masters  whether a trainer such as DeepSpeed owns the backward and the weights
+    write        the taped call with which the script is about to write to a weight
     """
 
     suspects: list[Suspect]
@@ -44,6 +45,7 @@ class Case:
     together: bool = False
     elsewhere: bool = False
     has_masters: bool = False
+    write: Any = None
 
     def first(self, *roles: str) -> Suspect | None:
         return next((s for role in roles for s in self.suspects if s.role == role), None)

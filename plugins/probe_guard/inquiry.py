@@ -35,6 +35,8 @@ class Inquiry:
             self._session.note(messages.spoilt_by_ignored(case.step))
         elif weight := case.first("weight"):
             self._blame_last_write(case, weight)
+        elif case.suspects and all(each.role == "written" for each in case.suspects):
+            self._trace_write(case)
         elif obstacle := self._obstacle(case):
             self._conclude_without_origin(case, obstacle)
         elif case.suspects or case.elsewhere or case.crash:
@@ -78,6 +80,16 @@ class Inquiry:
         else:
             self._conclude_without_origin(case, messages.why_not(outcome.error, case.tape))
 
+    def _trace_write(self, case: Case) -> None:
+        """If this shows no origin, the next check still finds any weight that the write spoils."""
+        found: list[Finding] = []
+        if not self._obstacle(case):
+            found = self._taping.trace_write(case.tape, case.write, case.step).findings
+        if any(each.kind == "origin" and not self._session.ignores(each) for each in found):
+            self._close(case, Finding("info", "replayed", "", step=case.step), has_capsule=False)
+        for suspect in case.suspects:
+            self._screen.accept(suspect)
+
     def _is_harmless(self, case: Case, outcome: Outcome) -> bool:
         """Whether the tracer saw the same bad values, and found that they do no harm."""
         if any(each.is_certain for each in case.suspects) or case.crash:
@@ -119,8 +131,7 @@ class Inquiry:
     def _blame_last_write(self, case: Case, suspect: Suspect) -> None:
         """The gradients were clean, so the last update made the value. Its inputs are gone."""
         weight, past, by_hand = suspect.tensor, case.past_update, self._taping.weight_write
-        assert weight is not None
-        if past is None or not self._blames_optimizer(case, weight, past):
+        if weight is None or past is None or not self._blames_optimizer(case, weight, past):
             named = self._session.parameters().items()
             name = next((name for name, each in named if each is weight), "")
             writes = [(each.step, each.stack) for each in (past, by_hand) if each is not None]

@@ -16,6 +16,7 @@ _SUBJECTS = {
     "buffer": "A buffer",
     "output": "A model's output",
     "scalar": "A loss or metric that no backward used",
+    "written": "A value for a weight",
     "number": "A number that the script read",
 }
 _PHASES = {"gradient": "backward", "weight": "optimizer"}
@@ -63,7 +64,8 @@ def device_failed(case: "Case") -> Finding:
 
 
 def spoilt_weight(suspect: "Suspect", name: str, step: int, stack: Sequence[Any]) -> Finding:
-    message = f"Parameter {name} became {suspect.bad} after finite gradients.".replace("  ", " ")
+    subject = f"Parameter {name}" if name else "A weight"
+    message = f"{subject} became {suspect.bad} after finite gradients."
     details = {
         "cause": "An update made the value, and its inputs were gone by the next check.",
         "remedy": _trace_it(step),

@@ -86,6 +86,17 @@ class Guard:
     def clipped(self, norm: torch.Tensor) -> None:
         self._clipped_norm = values_of(norm)
 
+    def before_write(self, write: Any, values: list[torch.Tensor]) -> None:
+        """This is the last chance to replay what made the values, so they are read at once."""
+        is_due = bool(self._losses or self._outputs or self._has_gradients)
+        # On an accelerator, a check only for their sake would cost one more wait in each step.
+        read = [v for v in map(values_of, values) if v is not None and (is_due or v.is_cpu)]
+        if read:
+            key = self._session.site()[:2]
+            norms = self._session.readings.begin_norms(read)
+            self._outputs += [_Output("written", key, norm, False) for norm in norms]
+            self._check(write=write)
+
     def model_returned(self, model: Any, result: Any) -> None:
         awaits_backward = torch.is_grad_enabled()
         outputs = [each for each in map(values_of, tensors_in(result)) if each is not None]
@@ -115,6 +126,7 @@ class Guard:
         self._losses, self._has_gradients = [], False  # LBFGS has gone on to other weights.
         if not update.skipped:
             self._past_update = PastUpdate(self._taping.place, update.step)
+            self._screen.read_updated(weights_of(update.optimizer))
 
     def tape_ends(self) -> None:
         tape = self._taping.tape
@@ -132,11 +144,14 @@ class Guard:
         if time.monotonic() > self._history_due:
             self._write_history()
 
-    def _check(self, update: Update | None = None, is_last: bool = False) -> None:
+    def _check(
+        self, update: Update | None = None, is_last: bool = False, write: Any = None
+    ) -> None:
         taping, session = self._taping, self._session
         case = Case([], taping.tape, session.step, self._losses, taping.place)
         case.weights = self._weights() if update or self._has_gradients or is_last else []
         case.optimizers, case.past_update = taping.optimizers(), self._past_update
+        case.write = write
         case.crash = session.crash if is_last else None
         try:
             loss, norm = self._read(case, update)
@@ -161,7 +176,10 @@ class Guard:
             "scale": [] if scale is None else [scale.reshape(())],
         }
         graded = self._with_gradients(update, case.weights)
-        check = self._screen.check(case.weights, graded, case.tape.buffers(), scalars)
+        written = self._taping.take_written()
+        self._screen.read_again(written)
+        weights = list({id(each): each for each in case.weights + written}.values())
+        check = self._screen.check(weights, graded, case.tape.buffers(), scalars)
         losses, outputs = check.numbers["losses"], check.numbers["outputs"]
         suspects = [Suspect("loss", "loss", each) for each in losses]
         suspects += [Suspect(o.role, o.key, n) for o, n in zip(self._outputs, outputs, strict=True)]

@@ -137,7 +137,7 @@ class Boundaries:
         def call_compiled(*args: Any, **kwargs: Any) -> Any:
             if is_tracing() or not recorder.is_taping():
                 return compiled(*args, **kwargs)
-            return recorder.whole("compiled", compiled, compiled, args, kwargs)
+            return recorder.compiled(compiled, args, kwargs)
 
         never_compile(call_compiled)
         # By this, dynamo knows that the attributes which `wraps` copied are meant for the wrapper.

@@ -20,6 +20,7 @@ _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.gra
 _NUMBER_READS = (torch.Tensor.item, torch.Tensor.__float__, torch.Tensor.__format__)
 _CHANGE_NO_VALUE = ("__set__", "register_hook", "retain_grad", "requires_grad_")
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
 _DESCRIPTIONS = (int, bool, torch.Size, torch.dtype, torch.device)
 
 
@@ -126,12 +127,14 @@ class Operations(TorchFunctionMode):
         """A write to a weight is not taped. It ends the tape, as the old values are gone then."""
         out = kwargs.get("out")
         targets = tensors_of((args[0] if args else kwargs) if out is None else out)
+        tape = self._recorder.tape
+        if func == _SET_GRAD and tape.has_backward and tape.made(args[1]):
+            return True
         if func.__name__ in _CHANGE_NO_VALUE and func != _SET_DATA:
             return not any(map(is_weight, targets))
-        if not self._tracker.guarded(self._recorder.tape.prepare_write, targets):
-            return True
-        self._recorder.weight_is_written(func)
-        return False
+        if weights := self._tracker.guarded(tape.prepare_write, targets):
+            self._recorder.weights_are_written(weights, func, args, kwargs)
+        return not weights
 
 
 def _writes_by_keyword(kwargs: dict[str, Any]) -> bool:

@@ -5,6 +5,7 @@ and torch.compile never meets the mode.
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -42,6 +43,9 @@ class Listener(Protocol):
     def gradients_ready(self) -> None:
         """Compiled code may be about to update the weights, and will send no event for that."""
 
+    def before_write(self, write: Entry, values: list[torch.Tensor]) -> None:
+        """The script starts writing to weights by hand, with `values` that the tape has made."""
+
     def model_returned(self, model: Any, result: Any) -> None: ...
     def tested(self, scalar: torch.Tensor) -> None:
         """The script asks whether this is finite, and may skip the step if it is not."""
@@ -63,6 +67,10 @@ class Recorder:
         self.listener = listener
         # Where the script last wrote to a weight outside an optimizer, in this step or the last.
         self.weight_write: Entry | None = None
+        # The weights of those writes, by id. What is written before any model runs is set-up.
+        self.written: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._is_set_up = True
+        self._is_writing = self._is_updating = False
         self._tracker = tracker
         self.notify = notify
         self._thread = threading.get_ident()
@@ -95,11 +103,19 @@ class Recorder:
         self._closed = True
         self.pause()
 
+    def update_begins(self) -> None:
+        self._is_updating = True
+        self.pause()
+
     def cut(self) -> None:
         """Begin the next tape. With several optimizers, a forward may outlive an update."""
         clock = self._tracker.clock
         count = len(clock.optimizers)
-        self.tape = self.tape.carried_over(clock.step - count) if count > 1 else Tape()
+        self._begin(self.tape.carried_over(clock.step - count) if count > 1 else Tape())
+
+    def _begin(self, tape: Tape) -> None:
+        self.tape = tape
+        self._is_writing = self._is_updating = False
         self._called.clear()
         self._repeats = 0
         self._tidy_at = _TIDY_EVERY
@@ -109,16 +125,29 @@ class Recorder:
         if not (self.inside or awaits_backward):
             self.cut()
 
-    def weight_is_written(self, func: Any) -> None:
-        if self.tape.has_graph:  # Autograd would refuse a write to what the backward needs.
-            return
-        if self._called or self.tape.has_backward:
+    def weights_are_written(
+        self, weights: list[torch.Tensor], func: Any, args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        """Called before the write. It ends the tape, since the old values are gone after it."""
+        # Autograd would refuse a write to what a backward still needs.
+        ends_tape = not self.tape.has_graph
+        if ends_tape and not (self._is_writing or self._is_set_up):
+            self._tracker.guarded(self._announce_write, func, args, kwargs)
+        if ends_tape and (self._called or self.tape.has_backward):
             self.notify(self.listener.tape_ends)
-        self._tracker.guarded_bare(self._cut_at_write, func)
+        self._tracker.guarded_bare(self._note_write, weights, func, ends_tape)
 
-    def _cut_at_write(self, func: Any) -> None:
-        self.cut()
+    def _announce_write(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if values := [each for each in tensors_of((args[1:], kwargs)) if self.tape.made(each)]:
+            self.notify(self.listener.before_write, self._entry("op", func, args, kwargs), values)
+
+    def _note_write(self, weights: list[torch.Tensor], func: Any, ends_tape: bool) -> None:
+        if ends_tape:
+            self.cut()
+        self._is_writing = True
         self.weight_write = self._entry("op", func, (), {})
+        if not self._is_set_up:
+            self.written.update({id(each): each for each in weights})
 
     def add_op(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """This is called too often to go through `Tracker.guarded`, and runs no task's code."""
@@ -163,28 +192,44 @@ class Recorder:
     def whole(self, kind: Kind, func: Any, invoke: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run `invoke` with the mode off, and tape it as one call of `func`."""
         is_model = kind in ("model", "compiled")
-        if is_model and id(func) in self._called and self._tracker.guarded(self._round_is_over):
-            self.notify(self.listener.tape_ends)
-            self._tracker.guarded(self._begin_round)
-        may_update = kind == "compiled" and self._updates.get(id(func), True)
-        if may_update and self.tape.has_backward and not self.tape.has_graph:
-            self.notify(self.listener.gradients_ready)
-        was_on, self.inside, self._may_update = self.pause(), True, may_update
+        if is_model:
+            self._before_model(func)
+        was_on, self.inside = self.pause(), True
         try:
             entry = self._tracker.guarded(self._open_whole, kind, func, args, kwargs)
-            tape, before = self.tape, may_update and self._tracker.guarded(self._write_counts)
+            tape = self.tape
             result = invoke(*args, **kwargs)
         finally:
-            self.inside = self._may_update = False
+            self.inside = False
             if was_on or is_model and not self._tracker.thread.optimizing:
                 self.resume()
         if entry is not None and tape is self.tape:
             self._tracker.guarded(tape.add_results, entry, entry.outcome(result, args, kwargs))
         if is_model and not (entry and entry.trains):
             self.notify(self.listener.model_returned, func, result)
-        if may_update and tape.has_backward:
+        return result
+
+    def compiled(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run and tape a function from torch.compile, which may hold an optimizer's step."""
+        if not self._updates.get(id(func), True):
+            return self.whole("compiled", func, func, args, kwargs)
+        if self.tape.has_backward and not self.tape.has_graph:
+            self.notify(self.listener.gradients_ready)
+        before, self._may_update = self._tracker.guarded(self._write_counts), True
+        try:
+            result = self.whole("compiled", func, func, args, kwargs)
+        finally:
+            self._may_update = False
+        if self.tape.has_backward:
             self._tracker.guarded(self._notice_update, func, before)
         return result
+
+    def _before_model(self, model: Any) -> None:
+        if self._is_updating:  # LBFGS has changed the weights, and calls its closure again.
+            self._tracker.guarded(self.cut)
+        elif id(model) in self._called and self._tracker.guarded(self._round_is_over):
+            self.notify(self.listener.tape_ends)
+            self._tracker.guarded(lambda: self._begin(self.tape.next_round()))
 
     def _round_is_over(self) -> bool:
         """Whether this further call of a model begins the next round of a loop with no backward."""
@@ -195,11 +240,6 @@ class Recorder:
         # the tape, so that is done ever more rarely.
         self._repeats += 1
         return self._repeats.bit_count() == 1 and tape.first_model_is_dead()
-
-    def _begin_round(self) -> None:
-        tape = self.tape.next_round()
-        self.cut()
-        self.tape = tape
 
     def _write_counts(self) -> list[tuple[Any, list[int | None]]]:
         optimizers = self._tracker.optimizers_in_use()
@@ -253,6 +293,8 @@ class Recorder:
 
     def _open_whole(self, kind: Kind, func: Any, args: Any, kwargs: dict[str, Any]) -> Entry:
         tape, paths = self.tape, self._tracker.paths
+        self._is_writing = False
+        self._is_set_up &= kind == "chore"
         models = [unwrapped(func)] if kind == "model" else []
         if kind == "compiled":  # It may call any model.
             models = paths.owners.outermost()

@@ -123,14 +123,16 @@ class Tape:
                     each.copy = each.tensor.clone() if type(each.tensor) is torch.Tensor else None
         return len(small) == len(data)
 
-    def prepare_write(self, targets: list[torch.Tensor]) -> bool:
-        """Save what a write will overwrite. Return whether a weight or a huge tensor is in it."""
-        if any(map(is_weight, targets)):
-            return True
+    def prepare_write(self, targets: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Save what a write will overwrite. Return what is not saved: weights and huge tensors."""
+        if weights := list(filter(is_weight, targets)):
+            return weights
         self.freeze_call(targets, {})
         written = set(map(memory_of, targets))
         shared = [each for each in self._held.values() if memory_of(each.tensor) in written]
-        return any(each.is_weight for each in shared) or not self.keep_values(shared)
+        if weights := [each.tensor for each in shared if each.is_weight]:
+            return weights
+        return [] if self.keep_values(shared) else targets
 
     def note_scale(self, scale: torch.Tensor) -> None:
         """The scale becomes an input of the step, even in the step that made it."""

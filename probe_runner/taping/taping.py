@@ -56,7 +56,7 @@ class Taping:
 
     def _before_update(self, update: Update) -> None:
         self.place = LazyStack()
-        self._recorder.pause()
+        self._recorder.update_begins()
 
     def _after_backward(self) -> None:
         self.place = LazyStack()
@@ -78,6 +78,12 @@ class Taping:
     def weight_write(self) -> Entry | None:
         """The script's latest write to a weight outside an optimizer."""
         return self._recorder.weight_write
+
+    def take_written(self) -> list[torch.Tensor]:
+        """The weights that the script has written by hand since this was last asked."""
+        written = list(self._recorder.written.values())
+        self._recorder.written.clear()
+        return written
 
     def optimizers(self) -> list[Optimizer]:
         return self._tracker.optimizers_in_use()
@@ -132,6 +138,13 @@ class Taping:
             if then_update is not None and player.outcome.error is None:
                 optimizer, weight, stack = then_update
                 Updater(self._tracker, player).try_update(optimizer, weight, stack)
+        return player.outcome
+
+    def trace_write(self, tape: Tape, write: Entry, step: int) -> Outcome:
+        """Run the step again, watched, and then on trial a write that it is about to make."""
+        player = Player(self._tracker)
+        with self._replaying(player, [*self._entries(tape), write], step, True):
+            pass
         return player.outcome
 
     def trace_update(
