@@ -41,7 +41,8 @@ def _trace_it(step: int) -> str:
 
 def why_not(error: Exception | None, tape: Any) -> str:
     if error is not None:
-        return f"the replay raised {type(error).__name__}: {str(error).splitlines()[:1]}"
+        first_line = str(error).partition("\n")[0].rstrip(".")
+        return f"the replay raised {type(error).__name__}: {first_line}"
     return tape.gap or "the replay made no such value"
 
 

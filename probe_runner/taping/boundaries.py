@@ -27,6 +27,8 @@ class Boundaries:
     def install(self, undo: ExitStack) -> None:
         wrap(undo, nn.Module, "_call_impl", self._model)
         wrap_custom_functions(undo, self._custom_function)
+        wrap(undo, nn.utils.stateless, "_functional_call", self._stateless)
+        wrap(undo, torch.jit.ScriptFunction, "__call__", self._script_function)
         wrap(undo, nn.Module, "zero_grad", self._clearing)
         wrap(undo, torch.optim.Optimizer, "zero_grad", self._clearing)
         for name in _CLIPPING:
@@ -58,6 +60,27 @@ class Boundaries:
             return recorder.whole("model", module, invoke, args, kwargs)
 
         return call_module
+
+    def _stateless(self, original: Function) -> Function:
+        recorder = self._recorder
+
+        def call_module(*args: Any, **kwargs: Any) -> Any:
+            if is_tracing() or not recorder.is_taping():
+                return original(*args, **kwargs)
+            return recorder.whole("stateless", original, original, args, kwargs)
+
+        return call_module
+
+    def _script_function(self, original: Function) -> Function:
+        recorder = self._recorder
+
+        def call_script(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_tracing() or not recorder.is_taping():
+                return original(function, *args, **kwargs)
+            invoke = functools.partial(original, function)
+            return recorder.whole("script", function, invoke, args, kwargs)
+
+        return call_script
 
     def _custom_function(self, original: Function) -> Function:
         recorder = self._recorder

@@ -154,6 +154,8 @@ def _secrets_by_marker() -> dict[str, str]:
 def name_of(thing: Any) -> str:
     if isinstance(thing, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return f"torch.ops.{thing}"
+    if isinstance(thing, torch.jit.ScriptFunction):
+        return str(thing.qualified_name)
     if inspect.isroutine(thing) and (name := torch.overrides.resolve_name(thing)):
         return str(name)
     named = thing if hasattr(thing, "__qualname__") else type(thing)

@@ -19,13 +19,16 @@ _MAX_OBJECT_DEPTH = 3
 PLAIN = frozenset({int, float, bool, str, type(None), slice, torch.dtype, torch.device})
 _NOT_COPIED = (type, ModuleType, enum.Enum, torch.optim.Optimizer)
 
-# op        a function of torch
-# model     an outermost module
-# function  a custom autograd function
-# compiled  a function from torch.compile
-# backward  a backward pass
-# chore     clipping or clearing gradients
-Kind = Literal["op", "model", "function", "compiled", "backward", "chore"]
+# op         a function of torch
+# model      an outermost module
+# stateless  an outermost module that `torch.func.functional_call` gives other weights
+# function   a custom autograd function
+# script     a TorchScript function
+# compiled   a function from torch.compile
+# backward   a backward pass
+# chore      clipping or clearing gradients
+Kind = Literal["op", "model", "stateless", "function", "script", "compiled", "backward", "chore"]
+MODEL_KINDS = ("model", "stateless", "compiled")
 Form = tuple[tuple[int, ...], torch.dtype]
 Autocast = tuple[tuple[str, torch.dtype], ...]
 
@@ -117,7 +120,7 @@ class Entry:
 
     def outcome(self, result: Any, args: Any, kwargs: Any) -> Any:
         """A model may also leave tensors in its arguments, as in a KV cache."""
-        return (result, args, kwargs) if self.kind in ("model", "compiled") else result
+        return (result, args, kwargs) if self.kind in MODEL_KINDS else result
 
     def with_arguments(self, arguments: Any) -> "Entry":
         return replace(self, arguments=arguments)
@@ -147,7 +150,10 @@ def form_of(tensor: torch.Tensor) -> Form:
 
 
 def is_weight(tensor: torch.Tensor) -> bool:
-    is_trained = tensor.requires_grad and tensor.is_leaf
+    try:
+        is_trained = tensor.requires_grad and tensor.is_leaf
+    except RuntimeError:  # torch refuses for a weight's view under no_grad, once that is written.
+        return True
     return is_trained or type(tensor) is not torch.Tensor and isinstance(tensor, nn.Parameter)
 
 

@@ -22,6 +22,7 @@ from probe_runner.replay.rng import RandomState
 from probe_runner.replay.undoing import UndoableWrites
 from probe_runner.results.findings import Finding
 from probe_runner.taping.entries import (
+    MODEL_KINDS,
     Attribute,
     Autocast,
     Drawn,
@@ -34,6 +35,8 @@ from probe_runner.taping.entries import (
 )
 from probe_runner.taping.model_state import ModelState
 from probe_runner.tensors.access import readable, unobserved
+
+_GET_GRAD = torch.Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 @dataclass
@@ -116,7 +119,7 @@ class Player:
 
     def _weights(self, entries: list[Entry], models: Iterable[nn.Module]) -> list[torch.Tensor]:
         held = (each for entry in entries for each in entry.references() if isinstance(each, Held))
-        weights = [each.tensor for each in held if each.is_weight]
+        weights = [each.tensor for each in held if each.is_weight and not _is_view_of_weight(each)]
         weights += [each for model in models for each in model.parameters()]
         for optimizer in self._tracker.optimizers_in_use():
             weights += weights_of(optimizer)
@@ -174,7 +177,7 @@ class Player:
         is_sought = self._compiled and entry.is_compiled and self.outcome.first_bad is None
         if is_sought and _are_finite(tensors_of((args, kwargs))) and not _are_finite(tensors):
             self.outcome.first_bad = entry
-        if entry.kind in ("model", "compiled") and not (entry.grad_enabled and self._trains):
+        if entry.kind in MODEL_KINDS and not (entry.grad_enabled and self._trains):
             self.outcome.outputs += tensors
         left = tensors_of(entry.outcome(result, args, kwargs))
         for made, tensor in zip(entry.results, left, strict=False):
@@ -224,6 +227,8 @@ class Player:
         func = entry.func
         if entry.kind == "function":
             return func.apply
+        if func == _GET_GRAD:
+            return _gradient_or_zeros
         if entry.kind != "model":
             return func
         # DDP's own forward would arm its gradient hooks, which wait for the other ranks.
@@ -240,6 +245,15 @@ class Player:
             return func(*args, **kwargs)
         finally:
             sites.taped = ()
+
+
+def _gradient_or_zeros(weight: torch.Tensor) -> torch.Tensor:
+    """A replay starts with no gradients, where the script had old ones to clear in place."""
+    return torch.zeros_like(weight) if weight.grad is None else weight.grad
+
+
+def _is_view_of_weight(held: Held) -> bool:
+    return held.tensor._base is not None and held.tensor._base.requires_grad
 
 
 def _detached(roots: Iterable[Any]) -> list[torch.Tensor]:

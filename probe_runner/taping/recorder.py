@@ -20,7 +20,7 @@ from probe_runner.capture.module_paths import unwrapped
 from probe_runner.capture.sites import LazyStack
 from probe_runner.capture.tracker import Tracker
 from probe_runner.replay.rng import RandomState
-from probe_runner.taping.entries import Autocast, Entry, Kind, tensors_of
+from probe_runner.taping.entries import MODEL_KINDS, Autocast, Entry, Kind, tensors_of
 from probe_runner.taping.model_state import ModelState
 from probe_runner.taping.tape import Tape
 from probe_runner.tensors.access import write_count
@@ -191,9 +191,10 @@ class Recorder:
 
     def whole(self, kind: Kind, func: Any, invoke: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run `invoke` with the mode off, and tape it as one call of `func`."""
-        is_model = kind in ("model", "compiled")
+        is_model = kind in MODEL_KINDS
+        callee = args[0] if kind == "stateless" else func
         if is_model:
-            self._before_model(func)
+            self._before_model(callee)
         was_on, self.inside = self.pause(), True
         try:
             entry = self._tracker.guarded(self._open_whole, kind, func, args, kwargs)
@@ -206,7 +207,7 @@ class Recorder:
         if entry is not None and tape is self.tape:
             self._tracker.guarded(tape.add_results, entry, entry.outcome(result, args, kwargs))
         if is_model and not (entry and entry.trains):
-            self.notify(self.listener.model_returned, func, result)
+            self.notify(self.listener.model_returned, callee, result)
         return result
 
     def compiled(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -292,12 +293,9 @@ class Recorder:
             self.tape.gap = "it calls a function that was compiled before the probe began"
 
     def _open_whole(self, kind: Kind, func: Any, args: Any, kwargs: dict[str, Any]) -> Entry:
-        tape, paths = self.tape, self._tracker.paths
+        tape, models = self.tape, self._models_of(kind, func, args)
         self._is_writing = False
         self._is_set_up &= kind == "chore"
-        models = [unwrapped(func)] if kind == "model" else []
-        if kind == "compiled":  # It may call any model.
-            models = paths.owners.outermost()
         tensors = tensors_of((args, kwargs)) if models else []
         self._learn_devices(tensors, models)
         if not tape.batch_size:
@@ -314,8 +312,13 @@ class Recorder:
             generators = [each for state in states for each in state.generators()]
             is_torchs = kind == "model" and not func._modules and _is_from_torch(func)
             entry.random = RandomState(self.devices, generators, python_and_numpy=not is_torchs)
-            self._called.add(id(func))
+            self._called.add(id(args[0] if kind == "stateless" else func))
         return entry
+
+    def _models_of(self, kind: Kind, func: Any, args: Any) -> list[nn.Module]:
+        if kind == "compiled":  # It may call any model.
+            return self._tracker.paths.owners.outermost()
+        return [unwrapped(func if kind == "model" else args[0])] if kind in MODEL_KINDS else []
 
     def _learn_devices(self, tensors: Iterable[torch.Tensor], models: list[nn.Module]) -> None:
         devices = {each.device for each in tensors}

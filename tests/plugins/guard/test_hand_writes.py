@@ -47,16 +47,38 @@ def assigned_gradients():
 
 
 def no_module():
-    weight = torch.ones(3, 2, requires_grad=True)
+    weight = torch.ones(5, 2, requires_grad=True)
     for step in range(4):
-        flat_at_2(lambda x: x @ weight, step).backward()
+        flat_at_2(weight.T.matmul, step).backward()
         with torch.no_grad():
             weight -= 0.1 * (weight.grad / weight.grad.norm())
         weight.grad = None
 
 
-@pytest.mark.parametrize("work", [sharpness_aware, assigned_gradients, no_module])
-def test_the_op_behind_a_written_value_is_named(work):
+def cleared_in_place():
+    model = nn.Linear(3, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    for step in range(4):
+        (model(torch.rand(5, 3)).sum() / (step - 2)).backward()
+        optimizer.step()
+        for weight in model.parameters():
+            weight.grad.zero_()
+
+
+def fast_weights():
+    model = nn.Linear(3, 2, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    for step in range(4):
+        [gradient] = torch.autograd.grad(flat_at_2(model, step), model.weight, create_graph=True)
+        fast = {"weight": model.weight - gradient / gradient.norm()}
+        torch.func.functional_call(model, fast, torch.rand(5, 3)).sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "work", [sharpness_aware, assigned_gradients, no_module, cleared_in_place, fast_weights]
+)
+def test_the_op_is_named_however_the_script_handles_its_weights(work):
     assert first(probed("guard", work)) == ("critical", "origin", "div", 2)
 
 
@@ -119,3 +141,19 @@ def test_every_closure_of_lbfgs_replays_the_same():
 
     run = probed("guard", work, {"verify_replay": True})
     assert [each.kind for each in run.findings] == ["replay_verified"]
+
+
+def test_steps_replay_with_spectral_norm_and_an_averaged_model():
+    def work():
+        layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+        model = nn.Sequential(layer, nn.BatchNorm1d(4))
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        average = torch.optim.swa_utils.AveragedModel(model)
+        for _ in range(3):
+            model(torch.rand(5, 4)).pow(3).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            average.update_parameters(model)
+
+    [finding] = probed("guard", work, {"verify_replay": True}).findings
+    assert finding.details["replays"] == 3

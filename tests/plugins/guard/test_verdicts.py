@@ -253,3 +253,10 @@ def test_an_evaluation_without_no_grad_is_checked_and_its_batches_are_let_go():
     held = []
     run = probed("guard", train(lambda m, _: m(batch()).mean(), 1, after_step=validate)[0])
     assert first(run)[:3] == ("critical", "origin", "div") and len(held) <= 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_an_op_inside_a_torchscript_loss_is_named():
+    ratio = torch.jit.trace(lambda x, by: (x / by).mean(), (torch.ones(5, 2), torch.ones(())))
+    work, _ = train(lambda model, step: ratio(model(batch()), torch.tensor(step - 2.0)))
+    assert first(probed("guard", work)) == ("critical", "origin", "div", 2)
