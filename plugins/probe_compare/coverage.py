@@ -8,6 +8,7 @@ from probe_compare.inputs.sides import Sides
 from probe_compare.inputs.stored_run import StoredRun
 from probe_compare.options import NAMES
 from probe_compare.outcome.judge import OutcomeJudge
+from probe_compare.outcome.limits import LEAP
 from probe_compare.outcome.pairing import ENOUGH
 from probe_compare.tensors import table
 from probe_compare.tensors.comparison import RunComparison
@@ -85,7 +86,11 @@ def _active_dropout(sides: Sides) -> str | None:
 
 
 def findings(comparison: RunComparison, parted: bool) -> list[Finding]:
-    found = [] if parted else [*_unpaired(comparison), *_drift(comparison)]
+    found = (
+        []
+        if parted
+        else [*_unpaired(comparison), *_undecided(comparison.outcome), *_drift(comparison)]
+    )
     if dtypes := comparison.totals.dtypes:
         changes = ", ".join(f"{a} to {b} ({count:,})" for (a, b), count in dtypes.most_common(3))
         message = f"Tensors changed dtype: {changes}. Tolerances follow the lower precision."
@@ -143,6 +148,20 @@ def _unpaired(comparison: RunComparison) -> Iterator[Finding]:
         )
         remedy = "Load the same weights into both, or map the paths with 'task.rename={old:new}'."
         yield Finding("medium", "unpaired", message, details={"remedy": remedy})
+
+
+def _undecided(outcome: OutcomeJudge) -> Iterator[Finding]:
+    """Without a noise floor, a large error that no call explains may or may not be rounding."""
+    if outcome.sides.measured or outcome.fault or outcome.other_weights or outcome.skipped:
+        return
+    error = outcome.verdict(0).figures.get("gradient", (0.0, 0.0))[0]
+    if outcome.sides.stored and error > max(LEAP * outcome.limits.rounding, BLURRED):
+        message = (
+            f"The gradients of step 0 differ by {error:.2g} (relative). That is much for rounding, "
+            "but no call explains it."
+        )
+        remedy = "Let compare run both sides with task.vary, so that it measures their rounding."
+        yield Finding("medium", "undecided", message, step=0, details={"remedy": remedy})
 
 
 def _drift(comparison: RunComparison) -> Iterator[Finding]:

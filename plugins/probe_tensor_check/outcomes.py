@@ -52,6 +52,8 @@ class Outcomes:
         self._table = session.table("outcomes", COLUMNS)
         self._readings: list[_Reading] = []
         self._after_backward: list[_Reading] = []
+        self._first_weights: dict[str, _Reading | None] = {}
+        self._models: set[str | None] = set()
         self._trained: set[str] = set()
         self._names: dict[int, str] = {}
         self._sites: dict[str | None, Site] = {}
@@ -69,6 +71,7 @@ class Outcomes:
         self._sites.setdefault(call.module, call.site)
         if call.phase != "forward" or _is_inside_a_module(call):
             return
+        self._read_new_model(call)
         arguments = [each for each in call.inputs if each[0].startswith("input")]
         if call.op == "GraphModule":  # torch.compile passes the weights in too, in its own order.
             arguments = []
@@ -83,6 +86,14 @@ class Outcomes:
                 if reading := self._read(role, slot, values, call.module, call.site):
                     reading.rows, reading.requires_grad = rows, tensor.requires_grad
                     self._readings.append(reading)
+
+    def _read_new_model(self, call: Call) -> None:
+        """A script that only runs a model may free it before the step ends, as `main` returns."""
+        if call.module not in self._models and not self._session.optimizers():
+            self._models.add(call.module)
+            for name, tensor in self._session.parameters().items():
+                if name not in self._first_weights:
+                    self._first_weights[name] = self._of_parameter("weight", name, tensor)
 
     def _backward_begins(self, roots: list[torch.Tensor]) -> None:
         site = self._session.site()
@@ -142,7 +153,10 @@ class Outcomes:
         if readings:
             has_loss = any(each.role == "loss" for each in readings)
             readings += self._untrained(has_loss and self._skipped_step != step)
+            read = {each.name for each in readings if each.role == "weight"}
+            readings += [r for r in self._first_weights.values() if r and r.name not in read]
         self._readings, self._after_backward, self._trained = [], [], set()
+        self._first_weights = {}
         self._sites.clear()
         scales = [each for each in readings if each.scale is not None]
         begun = [each.summary for each in readings] + [each.scale for each in scales]

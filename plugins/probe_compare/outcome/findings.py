@@ -17,10 +17,9 @@ MAX_LISTED = 20
 
 def of_fault(judge: OutcomeJudge, fault: Fault) -> Finding:
     explain = {
-        "weights": _weights, "missing": _missing, "data": _data, "results": _results,
-        "update": _update, "state": _state,
+        "weights": _weights, "missing": _missing, "data": _data, "update": _update, "state": _state,
     }  # fmt: skip
-    finding = explain[fault.kind](judge, fault)
+    finding = _results(judge, fault) if fault.kind == "results" else explain[fault.kind](fault)
     if judge.options.exact and finding.kind != "initial_weights":
         finding.kind = "first_difference"
     if fault.gaps[0].role in ("weight", "gradient", "update"):
@@ -33,6 +32,11 @@ def remarks(judge: OutcomeJudge) -> list[Finding]:
     if judge.late_start:
         found.append(of_fault(judge, judge.late_start))
         found[0].severity = "medium"
+    if judge.other_weights and not judge.fault:
+        found.append(of_fault(judge, judge.other_weights))
+        found[-1].severity = "info"
+        found[-1].message += " The results agree all the same, on this data."
+        del found[-1].details["remedy"]
     if judge.skipped:
         step, side = judge.skipped
         message = (
@@ -71,7 +75,7 @@ def _at(
     )  # fmt: skip
 
 
-def _weights(judge: OutcomeJudge, fault: Fault) -> Finding:
+def _weights(fault: Fault) -> Finding:
     first = fault.gaps[0]
     which = (
         f"{len(fault.gaps)} of {fault.total} parameters. The first, {first.value.name}, "
@@ -86,17 +90,16 @@ def _weights(judge: OutcomeJudge, fault: Fault) -> Finding:
     return _at(first.value, "initial_weights", message, fault.step, "forward", remedy=remedy)
 
 
-def _missing(judge: OutcomeJudge, fault: Fault) -> Finding:
+def _missing(fault: Fault) -> Finding:
     first = fault.gaps[0]
-    message = (
-        f"{len(fault.gaps)} parameter(s) get a gradient in one run only. The first, "
-        f"{first.value.name}, gets one only in the {NAMES[bool(first.ratio)]}."
-    )
+    message = f"{first.value.name} gets a gradient only in the {NAMES[bool(first.ratio)]}."
+    if len(fault.gaps) > 1:
+        message += f" In all, {len(fault.gaps)} parameters get one in only one run."
     cause = "It is frozen, or a detach() or no_grad() lies after it."
     return _at(first.value, "missing_gradient", message, fault.step, "backward", cause=cause)
 
 
-def _data(judge: OutcomeJudge, fault: Fault) -> Finding:
+def _data(fault: Fault) -> Finding:
     message = (
         f"The input data differs: over all ranks and micro-batches, step {fault.step} has other "
         f"samples in the two runs, and {_how(fault.gaps[0])}."
@@ -143,7 +146,27 @@ def _results(judge: OutcomeJudge, fault: Fault) -> Finding:
     if verdict.forward_differs and fault.place:
         message = f"In step {fault.step}, the model's outputs differ, and {_how(first)}."
         return _at(fault.place, _kind(judge, fault), message, fault.step, "forward")
+    loss_differs = verdict.figures.get("loss", (0.0, 0.0))[0] > judge.limits.rounding
+    if (
+        loss_differs
+        and fault.place
+        and len(fault.gaps) >= fault.total
+        and "output" in verdict.figures
+    ):
+        return _loss(fault, fault.place)
     return _gradients(judge, fault)
+
+
+def _loss(fault: Fault, loss: Value) -> Finding:
+    message = (
+        f"In step {fault.step}, the model's outputs agree, but the loss and every gradient differ: "
+        f"{_how(fault.gaps[0])}."
+    )
+    cause = (
+        "The loss is another one. A mean of means is, where ranks or micro-batches hold other "
+        "numbers of tokens."
+    )
+    return _at(loss, "divergence", message, fault.step, "backward", cause=cause)
 
 
 def _gradients(judge: OutcomeJudge, fault: Fault) -> Finding:
@@ -213,7 +236,7 @@ def _first_module(judge: OutcomeJudge, fault: Fault) -> tuple[Value, float] | No
     return None
 
 
-def _update(judge: OutcomeJudge, fault: Fault) -> Finding:
+def _update(fault: Fault) -> Finding:
     ratios = sorted(gap.ratio for gap in fault.gaps)
     ratio, size = ratios[len(ratios) // 2], typical(fault.gaps)
     if not 0 < ratio < 1e30:
@@ -230,7 +253,7 @@ def _update(judge: OutcomeJudge, fault: Fault) -> Finding:
     return _at(fault.gaps[0].value, "optimizer", message, fault.step, "optimizer", cause=cause)
 
 
-def _state(judge: OutcomeJudge, fault: Fault) -> Finding:
+def _state(fault: Fault) -> Finding:
     gap, last = fault.gaps[0], max(fault.history)
     builds_up = bool(fault.history.get(fault.step - 1))
     message = (

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from probe_compare.inputs.outcomes import Outcome, module_outputs, read_outcomes
 from probe_compare.inputs.records import by_step
@@ -72,6 +72,7 @@ class OutcomeJudge:
         self.steps: dict[int, StepVerdict] = {}
         self.fault: Fault | None = None
         self.late_start: Fault | None = None
+        self.other_weights: Fault | None = None
         self.unused_output: tuple[int, Gap] | None = None
         self.skipped: tuple[int, int] | None = None
         self.pooled_steps: set[int] = set()
@@ -157,12 +158,30 @@ class OutcomeJudge:
         if self.skipped is not None:
             verdict.differs, verdict.unseen = False, ()
         elif self.fault is None:
-            self.fault = known or self._fault(step, gaps, beyond, verdict)
+            self.fault = self._fault(step, gaps, beyond, verdict)
+            self._weigh(known, step, gaps, verdict)
             verdict.differs |= self.fault is not None
             unused = (gap for gap in beyond if gap.role == "output" and gap.eps and verdict.alike)
             self.unused_output = self.unused_output or next(((step, gap) for gap in unused), None)
         if self.fault is None:
             self.limits.end_step(gaps)
+
+    def _weigh(self, known: Fault | None, step: int, gaps: list[Gap], verdict: StepVerdict) -> None:
+        """Other initial weights are the fault only once a result differs.
+
+        They may be the same function in another form, as when a norm is folded into a convolution.
+        """
+        if known and (known.kind != "weights" or step or self.options.exact):
+            self.fault = known
+        elif weights := known or self.other_weights:
+            outputs = by_role(gaps)["output"]
+            agree = all(
+                g.error <= max(self.limits.of(g).low, self.limits.rounding) for g in outputs
+            )
+            if self.fault or not agree or known and not outputs:
+                self.fault = replace(weights, step=step)
+            else:
+                self.other_weights, verdict.differs = weights, False
 
     def _fault(
         self, step: int, gaps: list[Gap], beyond: list[Gap], verdict: StepVerdict
@@ -255,7 +274,7 @@ def _figures(gaps: list[Gap]) -> dict[str, tuple[float, float]]:
 
 def _unseen(outcome: Outcome, gaps: list[Gap]) -> tuple[str, ...]:
     roles = {gap.role for gap in gaps}
-    if not roles & {"output", "gradient"}:
+    if not roles & {"output", "gradient"} and not roles >= {"loss", "update"}:
         return EVERY_PHASE
     # The gradient of a model's input is a result too, as when a kernel is tested by itself.
     wants_input_gradient = any(each.requires_grad for each in measuring.inputs(outcome))

@@ -83,10 +83,16 @@ class _Walk:
         return bool(self.suspects.behind([*sources, *(match.forward or match).rows]))
 
     def _verdicts(self) -> Attribution:
+        is_explained = any(suspect.confirmed for suspect in self.suspects.all)
+        reordering = self.suspects.reordering_modules()
         for suspect in self.suspects.all:
-            if self.suspects.stands(suspect):
+            in_setup = self.suspects.in_setup(suspect.row)
+            # Two constructors draw other numbers, which the loaded weights then replace.
+            if in_setup and is_explained and not suspect.confirmed:
+                continue
+            if self.suspects.stands(suspect) and not _is_inside(suspect.place, reordering):
                 self.result.causes.append(suspect)
-            elif not self.suspects.in_setup(suspect.row):
+            elif not in_setup:
                 self.result.cleared.append(suspect)
         self.result.forward_error = self.inheritance.forward_error
         return self.result
@@ -282,6 +288,13 @@ class Blame:
         same = all(ids[outer] == ids[inner] for ids in self._measures.value_ids)
         fresh = same or all(source >= inner for source in self._flow.sources(outer))
         return fresh and self._measures.error[outer] > self._allowance.plain(outer, context)
+
+
+def _is_inside(match: Match, modules: set[str]) -> bool:
+    path = match.call.module
+    return path is not None and any(
+        not each or f"{path}.".startswith(f"{each}.") for each in modules
+    )
 
 
 def _in_common_module(last: Match, chain: list[Match]) -> Match:

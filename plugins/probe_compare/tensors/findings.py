@@ -49,8 +49,11 @@ class RankJudge:
         attribution = attribute(measures, self._options, drift)
         self._carried_over = attribution.forward_error
         suspects = _independent(attribution, measures)
-        causes = [(each.row, explain.cause(each)) for each in suspects]
         verdict = self._outcome.verdict(step)
+        if not (fault or verdict.forward_differs or "forward" in verdict.unseen):
+            # A call with another size changes what the model returns, or it is only other code.
+            suspects = [each for each in suspects if not _is_resized_input(each, measures)]
+        causes = [(each.row, explain.cause(each)) for each in suspects]
         causes = [cause for cause in causes if self._counts(cause[1], verdict, fault)]
         if self._options.exact and not causes and not (fault and fault.kind == "weights"):
             causes = [(row, explain.first_bit(row)) for row in _differing(measures)[:1].tolist()]
@@ -123,6 +126,10 @@ def _independent(attribution: Attribution, measures: Measures) -> list[Suspect]:
         if untouched or measures.error[suspect.row] > STANDS_OUT * before:
             kept.append(suspect)
     return kept
+
+
+def _is_resized_input(suspect: Suspect, measures: Measures) -> bool:
+    return measures.basis[suspect.row] == SHAPE and not measures.alignment.is_output[suspect.row]
 
 
 def _error_of_weights(measures: Measures) -> float:

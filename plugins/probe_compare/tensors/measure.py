@@ -9,7 +9,7 @@ import pandas as pd
 
 from probe_compare.inputs.records import STATISTICS, Shape, mapped
 from probe_compare.inputs.saved_tensors import SavedTensors
-from probe_compare.tensors.align import Alignment
+from probe_compare.tensors.align import Alignment, Match
 from probe_runner.plugin import (
     dtype_info,
     is_mask_constant,
@@ -65,6 +65,9 @@ class Measures:
         nan, inf, negative = (self.alignment.at(row, key) for key in _NONFINITE_COUNTS)
         a, b = (nan[side] + inf[side] - negative[side] > 0 for side in (0, 1))
         return bool(a != b)
+
+    def has_reordered_weight(self, match: Match) -> bool:
+        return bool((self.transposed[match.inputs] & self.parameter[match.inputs]).any())
 
     def shapes_of(self, row: int) -> tuple[Shape, Shape]:
         return self.alignment.at(row, "shape")

@@ -122,6 +122,8 @@ class Explainer:
         )
         if call.only_moves and self.measures.transposed[suspect.place.inputs].any():
             before = "have their axes in another order"
+        elif self.measures.has_reordered_weight(suspect.place):
+            before = "agree, with a weight's values in another order"
         if suspect.route == "unpartnered":
             return f"The runs part in {where}, where they run different operations: {effect}."
         if suspect.route == "own code":

@@ -97,6 +97,26 @@ class Suspects:
             return self._outcome_differs(suspect)
         return True
 
+    def reordering_modules(self) -> set[str]:
+        """Modules that keep values in another order inside, and return the same all the same.
+
+        Two forms of rotary attention do: one permutes the rows of the query and key weights.
+        """
+        found = set()
+        for suspect in self.all:
+            place = suspect.place
+            if place.call.phase == "forward" and self._measures.has_reordered_weight(place):
+                around = self._alignment.enclosing(place)
+                if outer := next((each for each in around if self._agrees(each, suspect)), None):
+                    found.add(outer.call.module or "")
+        return found
+
+    def _agrees(self, module: Match, suspect: Suspect) -> bool:
+        errors = self._measures.error[module.outputs]
+        errors = errors[~np.isnan(errors)]
+        limit = min(suspect.allowed, self._measures.error[suspect.row] / HEALED_IF_REWRITTEN)
+        return bool(len(errors) and errors.max() <= limit)
+
     def _outcome_differs(self, suspect: Suspect) -> bool:
         measures = self._measures
         in_model = self._alignment.per_row(lambda match: match.call.module is not None, bool)

@@ -13,13 +13,13 @@ from probe_runner.results.findings import by_importance
 from support import CASES, run_script
 
 MODELS = {}
-for _file in ("zoo.py", "pairs.py"):
+for _file in ("zoo.py", "pairs.py", "forms.py"):
     MODELS |= runpy.run_path(str(Path(__file__).with_name(_file)))
 
 
 @pytest.fixture(scope="session")
 def record(tmp_path_factory):
-    """Record a variant of the decoder or of a model in zoo.py or pairs.py, once for all tests."""
+    """Record a variant of the decoder or of a model in one of those files, once for all tests."""
 
     @cache
     def recorded(model, words, level, save, noise, **settings):
