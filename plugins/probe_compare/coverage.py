@@ -91,6 +91,7 @@ def findings(comparison: RunComparison, parted: bool) -> list[Finding]:
         if parted
         else [*_unpaired(comparison), *_undecided(comparison.outcome), *_drift(comparison)]
     )
+    found += _uncompiled(comparison.sides)
     if dtypes := comparison.totals.dtypes:
         changes = ", ".join(f"{a} to {b} ({count:,})" for (a, b), count in dtypes.most_common(3))
         message = f"Tensors changed dtype: {changes}. Tolerances follow the lower precision."
@@ -154,7 +155,9 @@ def _undecided(outcome: OutcomeJudge) -> Iterator[Finding]:
     """Without a noise floor, a large error that no call explains may or may not be rounding."""
     if outcome.sides.measured or outcome.fault or outcome.other_weights or outcome.skipped:
         return
-    error = outcome.verdict(0).figures.get("gradient", (0.0, 0.0))[0]
+    verdict = outcome.verdict(0)
+    # If the outputs differ too, a steep function has magnified the rounding of the forward.
+    error = 0.0 if verdict.forward_differs else verdict.figures.get("gradient", (0.0, 0.0))[0]
     if outcome.sides.stored and error > max(LEAP * outcome.limits.rounding, BLURRED):
         message = (
             f"The gradients of step 0 differ by {error:.2g} (relative). That is much for rounding, "
@@ -162,6 +165,19 @@ def _undecided(outcome: OutcomeJudge) -> Iterator[Finding]:
         )
         remedy = "Let compare run both sides with task.vary, so that it measures their rounding."
         yield Finding("medium", "undecided", message, step=0, details={"remedy": remedy})
+
+
+def _uncompiled(sides: Sides) -> Iterator[Finding]:
+    """If only one side calls torch.compile, that is probably what the user wants to compare."""
+    notes = [[note for note in run.notes if "torch.compile" in note] for run in sides.runs]
+    for name, own, other in zip(NAMES, notes, notes[::-1], strict=False):
+        if not other and any("switched off" in note for note in own):
+            message = (
+                f"Only the {name} calls torch.compile, which was switched off. So its compiled "
+                "code was not compared."
+            )
+            details = {"remedy": "Add compile=keep."}
+            yield Finding("medium", "undecided", message, details=details)
 
 
 def _drift(comparison: RunComparison) -> Iterator[Finding]:

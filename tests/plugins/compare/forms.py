@@ -64,6 +64,8 @@ def rebuilt(words):
 def small_mlp(words):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 16), nn.SiLU(), nn.Linear(16, 6, bias=False))
+    if "compiled" in words:
+        model = torch.compile(model, backend="eager")
     train(model, 4 * torch.randn(1, 8, 6), words)
 
 

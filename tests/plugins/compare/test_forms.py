@@ -20,6 +20,7 @@ def against_plain(record, compare):
         ("rebuilt", "port tanh", [("introduced", "1")]),
         ("no_modules", "logsumexp", []),
         ("no_modules", "logsumexp axis", [("introduced", None)]),
+        ("small_mlp", "compiled", [("undecided", None)]),
         ("small_mlp", "bf16", []),
         ("small_mlp", "bf16 halved", [("undecided", None)]),
     ],
