@@ -24,6 +24,7 @@ from probe_runner.capture.sources.kernels import KernelSource
 from probe_runner.capture.sources.modules import ModuleSource
 from probe_runner.capture.sources.optimizers import OptimizerSource
 from probe_runner.capture.sources.triton_launches import TritonSource
+from probe_runner.capture.swapping import allow_swaps
 from probe_runner.capture.tracker import Tracker
 from probe_runner.capture.user_files import is_own_file, is_user_file
 from probe_runner.capture.warning_sites import install_warning_sites
@@ -43,6 +44,7 @@ def install_capture(tracker: Tracker, undo: ExitStack, existing_objects: bool) -
     BackwardSource(tracker, runner.gradients).install(undo)
     _leave_loader_workers_alone(tracker, undo)
     _learn_rank_at_once(tracker, undo)
+    allow_swaps(undo)
     install_warning_sites(undo)
     _hide_from_debugger(tracker, undo)
     install_accelerator_rules(tracker, undo)

@@ -1,11 +1,14 @@
 """Applies the common key `ignore` to findings."""
 
+import difflib
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import PurePath
 
 from probe_runner.config.ignore import IgnoreEntry
-from probe_runner.config.schema import suggestion
 from probe_runner.results.findings import Finding, is_installed
+
+MAX_HINTS = 3
 
 
 class Ignores:
@@ -14,11 +17,14 @@ class Ignores:
     def __init__(self, entries: Iterable[str]) -> None:
         self._entries = [IgnoreEntry.parse(text) for text in entries]
         self._matched: set[IgnoreEntry] = set()
-        self._kinds_seen: set[str] = set()
+        self._seen: dict[str, dict[str, None]] = {}  # The places of each kind, in order.
 
     def entry_for(self, finding: Finding) -> str | None:
         """The first entry that matches this finding, if any does."""
-        self._kinds_seen.add(finding.kind)
+        places = self._seen.setdefault(finding.kind, {})
+        file, line = _places(finding)[-1]
+        if file and line and len(places) < MAX_HINTS:
+            places[f"{PurePath(file).name}:{line}"] = None
         matching = [
             entry
             for entry in self._entries
@@ -45,9 +51,10 @@ class Ignores:
         return [f"ignore: {entry.text} matched nothing.{self._hint(entry)}" for entry in unmatched]
 
     def _hint(self, entry: IgnoreEntry) -> str:
-        if entry.kind in self._kinds_seen:
-            return " The findings of that kind are at other lines."
-        return f" {suggestion(entry.kind, sorted(self._kinds_seen))}" if self._kinds_seen else ""
+        if entry.kind in self._seen:
+            return f" That kind was found at {', '.join(self._seen[entry.kind]) or 'no line'}."
+        close = difflib.get_close_matches(entry.kind, self._seen, n=1)
+        return f" Did you mean {close[0]}?" if close else ""
 
 
 def _places(finding: Finding) -> list[tuple[str | None, int | None]]:

@@ -252,3 +252,19 @@ def test_the_debugger_steps_through_the_same_lines():
     plain = lines_stepped(lambda work: work())
     assert len(plain) == 3
     assert lines_stepped(lambda work: probed("overflow_check", work)) == plain
+
+
+@pytest.mark.parametrize("task", ["checkup", "guard"])
+def test_parameters_can_be_swapped_as_fsdp2_does_to_move_them(task, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    monkeypatch.setattr(torch.utils, "weakref", torch.utils.weakref)  # Put back after the test.
+
+    def train_and_move():
+        model.float()
+        train(model, lambda: model(torch.randn(6, 8)))
+        model.double()
+
+    model = mlp()
+    run = probed(task, train_and_move)
+    assert (run.status, model[0].weight.dtype) == ("clean", torch.float64)
+    assert model.float()[0].weight.dtype == torch.float32

@@ -69,6 +69,11 @@ def test_an_ignored_origin_neither_stops_the_run_nor_hides_the_next():
     assert "orign matched nothing. Did you mean origin?" in run.notes[0]
 
 
+def test_an_entry_at_the_wrong_line_is_told_the_right_one():
+    run = probed("overflow_check", lambda: two_faults([]), ignore=["origin@test_ignoring.py:1"])
+    assert run.notes[0].endswith(f"matched nothing. That kind was found at {FIRST_FAULT}.")
+
+
 def test_an_ignored_finding_does_not_abort():
     reached = []
     with pytest.raises(ProbeAbort, match="sqrt"):

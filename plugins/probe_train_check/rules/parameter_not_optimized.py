@@ -5,7 +5,7 @@ import weakref
 from torch import Tensor
 from torch.optim import Optimizer
 
-from probe_runner.observing import Site, summarize, weights_of
+from probe_runner.observing import Site, readable, summarize, weights_of
 from probe_runner.plugin import counted
 from probe_train_check.facts.gradients import Applied
 from probe_train_check.facts.marks import Marks
@@ -43,8 +43,9 @@ class ParameterNotOptimized(Rule):
             steps = self.loop.ledger.account(parameter).steps
             if not steps or id(parameter) in held or self._updated.get(parameter):
                 continue
-            summary = summarize(parameter, fused=False)
-            values = summary and summary.hash
+            if readable(parameter) is None:  # Such as FSDP2's gathered copy, once it is freed.
+                continue
+            values = summarize(parameter, fused=False).hash
             first = self._first_values.get(parameter)
             if first is None:
                 self._first_values[parameter] = steps, values

@@ -32,10 +32,13 @@ def train(wrapper, faulty):
     else:
         for part in (model[2], model):
             fully_shard(part, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        model.float()  # Any move of sharded parameters swaps them, as `to_empty` does.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     torch.manual_seed(0 if faulty else dist.get_rank())
     for _ in range(5):
-        for tokens in torch.randint(20, (2, 4, 10)):
+        for is_last, tokens in enumerate(torch.randint(20, (2, 4, 10))):
+            if wrapper == "fsdp":
+                model.set_requires_gradient_sync(bool(is_last))
             F.cross_entropy(model(tokens[:, :-1]).mT, tokens[:, 1:]).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
