@@ -35,6 +35,8 @@ MODELS = {
 # The other tasks would switch the compiler off, and are not meant for a whole fine-tune.
 FOR_THE_GUARD = ("compiled", "lora")
 WARM_UP = 2
+# What a task finds in a model that learns random tokens must not end the measurement.
+TIMED_ONLY = "fail_on=never"
 SCRIPT = WORKLOADS / "in_turns.py"
 
 
@@ -90,14 +92,14 @@ class Runner:
 
 def task(name: str, level: str, outside_steps: bool = False) -> Row:
     # Step 0 is part of the warm-up, so no timed step is watched.
-    keys = [f"task={name}", f"level={level}", *(["steps=0"] if outside_steps else [])]
+    keys = [f"task={name}", f"level={level}", TIMED_ONLY, *(["steps=0"] if outside_steps else [])]
     label = f"{name} {level}" + (", outside `steps`" if outside_steps else "")
     return Row(label, [*probe_command(*keys), SCRIPT, "none"], ours=True)
 
 
 def checkup() -> Row:
     # free_benchmark checks step 0 only, which is part of the warm-up.
-    command = probe_command("task=checkup", "task.free_benchmark.steps=0")
+    command = probe_command("task=checkup", TIMED_ONLY, "task.free_benchmark.steps=0")
     return Row("checkup, outside free_benchmark's steps", [*command, SCRIPT, "none"], ours=True)
 
 
