@@ -25,6 +25,7 @@ from probe_tensor_check.records import (
 from probe_tensor_check.reuse import SummaryReuse
 from probe_tensor_check.saving import Saver
 from probe_tensor_check.uninitialized import (
+    PaddedBuffers,
     UninitializedMemory,
     flag_overwritten,
     flag_views_of_overwritten,
@@ -86,6 +87,7 @@ class CallRecorder:
         self._target = options.target_dtype if options.mode == "overflow" else None
         self._table = session.table("records", COLUMNS)
         self.reuse = SummaryReuse(session)
+        self._padded = PaddedBuffers()
         self._uninitialized = UninitializedMemory(session)
         self._saver = Saver(session, options) if options.save_tensors else None
         self._faults = FaultFinder(session, options)
@@ -118,6 +120,8 @@ class CallRecorder:
         self._uninitialized.update(call, tracking and any(each.uninitialized for each in inputs))
         outputs = self._read_all(call, call.outputs)
         self.reuse.call_recorded()
+        if self._session.world_size > 1:
+            self._padded.flag(call, inputs, outputs)
         record = CallRecord(next(self._seq), call, inputs, outputs, memo.formula)
         record.has_infinite_argument = self._mode == "abort" and has_infinite_argument(call)
         self._waiting.append(record)
@@ -139,6 +143,7 @@ class CallRecorder:
         self._judge(self._formulas.release())
         self._formulas.end_step()
         self._faults.end_step()
+        self._padded.end_step()
         self._sums.write_if_due()
         if self._saver is not None:
             self._saver.flush()

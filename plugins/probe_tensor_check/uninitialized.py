@@ -129,6 +129,35 @@ class UninitializedMemory:
                 new.pending, new.questions = memory.pending, memory.questions
 
 
+class PaddedBuffers:
+    """Buffers for a collective that were joined from values and unwritten padding, as in ZeRO 3.
+
+    Which of its values a rank receives as padding is unknown. So a buffer is not judged while it is
+    only scaled, sent and cut up. A NaN in the real values is found when they are used.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: StorageMap[bool] = StorageMap()
+
+    def end_step(self) -> None:
+        self._buffers.clear()
+
+    def flag(self, call: Call, inputs: list[Operand], outputs: list[Operand]) -> None:
+        if call.info.name in ("cat", "stack") and any(each.uninitialized for each in inputs):
+            padded = _plain(call.outputs)
+        elif not self._buffers or not (call.collective or call.written or only_views(call)):
+            return
+        else:
+            is_sent = call.collective and any(x in self._buffers for x in _plain(call.inputs))
+            padded = _plain(call.inputs) if is_sent else []
+        for values in padded:
+            self._buffers[values] = True
+        tensors = dict([*call.inputs, *call.outputs])
+        for operand in inputs + outputs:
+            if (values := readable(tensors[operand.slot])) is not None and values in self._buffers:
+                operand.uninitialized, operand.unless_changed = True, ()
+
+
 def flag_overwritten(call: Call, inputs: list[Operand]) -> None:
     """Flag the inputs that a call overwrites unread: their allocation may have gone unseen."""
     if call.info.role == "fill" and call.func is not None:

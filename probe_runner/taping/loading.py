@@ -51,6 +51,8 @@ class CapsuleReader:
         }
         self._decode = Decoder(tags, _things_used(live), self._device)
         self._check_shapes()
+        used = (self._cast.weights[name] for name in self.stored["shapes"])
+        self._devices = list(dict.fromkeys(each.device for each in used))
 
     def load_weights(self) -> None:
         frozen = set(self.stored["frozen"])
@@ -122,8 +124,7 @@ class CapsuleReader:
             states["python"] = version, tuple(words.tolist()), spare
         models = [ModelState(each.model, buffers=False) for each in entry.states]
         generators = [each for model in models for each in model.generators()]
-        devices = {each.device for each in self._cast.weights.values()}
-        return RandomState(devices, generators, python_and_numpy=True).with_states(states)
+        return RandomState(self._devices, generators, python_and_numpy=True).with_states(states)
 
     def _result(self, number: int, shape: list[int], dtype: Any) -> Made:
         made = self._reference(number)
@@ -150,7 +151,7 @@ class CapsuleReader:
 
     def _device(self, name: str) -> torch.device:
         """Another rank's device, or a GPU that this machine lacks, becomes the script's own."""
-        device, own = torch.device(name), [each.device for each in self._cast.weights.values()]
+        device, own = torch.device(name), self._devices
         if device.type == "cpu" or device in own or not own:
             return device
         return next((each for each in own if each.type != "cpu"), own[0])

@@ -86,7 +86,7 @@ class CapsuleWriter:
         return {
             "kind": entry.kind,
             "func": self._encode(entry.func),
-            "arguments": self._encode(entry.arguments),
+            "arguments": self._encode(_with_device_objects(entry)),
             "results": [each and self._result(each) for each in entry.results],
             "stack": [list(each) for each in entry.stack],
             "statement": list(statement_at(entry.stack)),
@@ -217,3 +217,19 @@ def _reads_a_dataset(entry: Entry) -> bool:
 
 def _swap(value: Any, held: dict[Made, Held]) -> Any:
     return held.get(value, value) if isinstance(value, Made) else value
+
+
+def _with_device_objects(entry: Entry) -> Any:
+    """The arguments, with `"cuda:5"` or `5` as a device, which a replay exchanges for its own."""
+    if entry.kind != "op":
+        return entry.arguments
+    args, kwargs = list(entry.arguments[0]), dict(*entry.arguments[1:])
+    if entry.func in (torch.Tensor.to, torch.Tensor.cuda) and len(args) > 1:
+        args[1] = _as_device(args[1])
+    if "device" in kwargs:
+        kwargs["device"] = _as_device(kwargs["device"])
+    return (args, kwargs) if kwargs else (args,)
+
+
+def _as_device(value: Any) -> Any:
+    return torch.device(value) if type(value) in (str, int) else value

@@ -64,3 +64,21 @@ def test_the_guard_replays_a_step_with_the_devices_random_numbers(device):
     first = probed("guard", lambda: train(Noisy, device, loss_of)).findings[0]
     assert (first.kind, first.op, first.step, first.phase) == ("origin", "sqrt", 2, "backward")
     assert first.details["same_loss"]
+
+
+@pytest.mark.parametrize("spelt", [str, lambda device: device.index], ids=["name", "number"])
+def test_a_capsule_is_replayed_on_the_device_that_the_script_now_uses(device, stand_in, spelt):
+    def script(where):
+        def work():
+            layer = nn.Linear(2, 2).to(where)
+            optimizer = torch.optim.SGD(layer.parameters())
+            for step in range(3):
+                x = torch.ones(2).to(spelt(where)) * torch.ones(2, device=spelt(where))
+                (layer(x).abs() * (1 - step)).sum().log1p().sqrt().backward()
+                optimizer.step()
+
+        return work
+
+    run = probed("guard", script(device))
+    again = probed("overflow_check", script(torch.device(device.type, 0)), replay=run.path)
+    assert [(each.op, each.step) for each in again.findings[:1]] == [("sqrt", 1)]
