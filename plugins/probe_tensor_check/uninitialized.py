@@ -154,7 +154,7 @@ class PaddedBuffers:
             self._buffers[values] = True
         tensors = dict([*call.inputs, *call.outputs])
         for operand in inputs + outputs:
-            if (values := readable(tensors[operand.slot])) is not None and values in self._buffers:
+            if (memory := readable(tensors[operand.slot])) is not None and memory in self._buffers:
                 operand.uninitialized, operand.unless_changed = True, ()
 
 
