@@ -124,8 +124,11 @@ def counted_mask(start: list[Result]) -> Result | None:
 
 def _is_counting(result: Result) -> bool:
     info = result.call.info
-    only_scales = info.name in ("mul", "div", "floor_divide") and len(result.parents) == 1
-    return _only_moves(result) or info.sums or info.name == "add" or only_scales
+    return _only_moves(result) or info.sums or info.name == "add" or _only_scales(result)
+
+
+def _only_scales(result: Result) -> bool:
+    return result.call.info.name in ("mul", "div", "floor_divide") and len(result.parents) == 1
 
 
 def _wraps(start: list[Result]) -> Iterator[Hop]:
@@ -150,7 +153,7 @@ def _maker(call: Call, start: list[Result]) -> Iterator[Hop]:
     while len(start) == 1:
         result = start[0]
         info, is_here = result.call.info, result.call.site[:2] == call.site[:2]
-        if info.role == "compute" and not is_here:
+        if info.role == "compute" and not (is_here or _only_scales(result)):
             yield Hop(
                 result.call, f"The operand comes from the result of {blamed_op(result.call)}."
             )

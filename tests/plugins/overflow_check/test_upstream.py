@@ -135,7 +135,8 @@ def test_the_line_that_computed_a_bad_operand_is_named():
     def work():
         x = torch.ones(4, 3)
         spread = x.std(0)
-        train_on(x / (2 * spread[None]))
+        width = 2 * spread[None]
+        train_on(x / width)
 
     ((source, message),) = upstream(work)
     assert "x.std(0)" in source and message == "The operand comes from the result of std."
