@@ -108,6 +108,5 @@ def _summary(comparison: RunComparison) -> str:
         return ""
     ranks = f" of rank {spans(comparison.ranks)}" if comparison.ranks != [0] else ""
     basis = " on statistics alone" if comparison.sides.statistics_only else ""
-    return (
-        f"Compared the tensors of step {spans(totals.by_step)}{ranks}{basis}: {', '.join(counts)}."
-    )
+    steps = f"step{'s' * (len(totals.by_step) > 1)} {spans(totals.by_step)}"
+    return f"Compared the tensors of {steps}{ranks}{basis}: {', '.join(counts)}."

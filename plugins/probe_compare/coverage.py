@@ -12,7 +12,7 @@ from probe_compare.outcome.limits import LEAP
 from probe_compare.outcome.pairing import ENOUGH
 from probe_compare.tensors import table
 from probe_compare.tensors.comparison import RunComparison
-from probe_runner.plugin import Finding, Run, UsageError, op_info, spans
+from probe_runner.plugin import Finding, Run, UsageError, counted, op_info, spans
 
 # With this much error in a typical activation, a fault would no longer stand out.
 BLURRED = 0.05
@@ -220,8 +220,8 @@ def _outcome_notes(outcome: OutcomeJudge) -> Iterator[str]:
         yield f"Nothing of step {spans(idle)} could be compared: the models got other inputs."
     if count := len(outcome.by_statistics):
         yield (
-            f"{count:,} gradients are sharded, transposed or split in one run. They were compared "
-            "on statistics, which do not show values that changed places."
+            f"One run has {counted(count, 'gradient')} sharded, transposed or split. These were "
+            "compared on statistics, which do not show values that changed places."
         )
     for name, lone in zip(NAMES, outcome.pairing.lone, strict=True):
         if lone:
