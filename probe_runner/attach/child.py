@@ -7,6 +7,7 @@ import sys
 import threading
 import traceback
 import unittest
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
@@ -15,7 +16,7 @@ from probe_runner.attach import RUN_VARIABLE, leave_test
 from probe_runner.capture.user_files import is_own_file
 from probe_runner.errors import StopRun
 from probe_runner.job.environment import TEST_VARIABLE
-from probe_runner.job.observation import Observation, current, forks_for_the_script
+from probe_runner.job.observation import Observation, current, forks_for_the_script, parents_step
 from probe_runner.job.planning import stored_job
 from probe_runner.store.run import Run
 from probe_runner.store.writer import ProcessWriter
@@ -65,10 +66,13 @@ def _follow_unittest() -> None:
     setattr(unittest.TestCase, "run", run_by_itself)  # noqa: B010
 
 
-def _observe(is_first: bool) -> bool:
+def _observe(is_first: bool, first_step: int | None = None) -> bool:
     folder = Path(os.environ[RUN_VARIABLE])
     try:
-        observation = Observation(stored_job(Run(folder)), folder, _stopping_error)
+        job = stored_job(Run(folder))
+        if first_step is not None:
+            job.settings = replace(job.settings, first_step=first_step)
+        observation = Observation(job, folder, _stopping_error)
         observation.follows_forks = True
         observation.start(existing_objects=not is_first, reseed=is_first)
     except Exception:
@@ -89,7 +93,7 @@ def _stopping_error(reason: str, abort: bool) -> BaseException:
 
 
 def _observe_forked() -> None:
-    if forks_for_the_script() and _observe(is_first=False):
+    if forks_for_the_script() and _observe(is_first=False, first_step=parents_step()):
         # A forked process usually leaves through os._exit, which skips atexit.
         leave = os._exit
 

@@ -97,6 +97,10 @@ class Observation:
         for task in self._tasks:
             tracker.guarded(task.writer.close)
 
+    @property
+    def training_step(self) -> int | None:
+        return self._tracker.clock.step if self._tracker.updates else None
+
     def _any_failed(self) -> bool:
         return any(task.writer.state.status == "probe_failed" for task in self._tasks)
 
@@ -236,6 +240,11 @@ def _deterministic() -> Iterator[None]:
 def _abandon_current() -> None:
     if _current is not None:
         _current.abandon()
+
+
+def parents_step() -> int | None:
+    """In a forked process: the step that its parent was in, if the parent had begun to train."""
+    return _abandoned[-1].training_step if _abandoned else None
 
 
 def forks_for_the_script() -> bool:

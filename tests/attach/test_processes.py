@@ -36,6 +36,23 @@ def test_forked_processes_and_one_without_modules_are_all_reported():
     assert sorted(each.state.status for each in run.all_processes) == ["finished", *["stopped"] * 2]
 
 
+@pytest.mark.usefixtures("warm")
+def test_a_process_forked_during_training_goes_on_from_its_parents_step():
+    write_script("""
+        import os, torch
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(7):
+            if step == 3 and os.fork():
+                os.wait()
+                break
+            (model(torch.ones(2)) + (-9 if step == 5 else 9)).log().sum().backward()
+            optimizer.step()
+    """)
+    assert main(["task=guard", "--", "train.py"]) == 1
+    assert latest("guard").findings[0].step == 5
+
+
 def test_the_python_api_notes_a_fork_unless_it_only_loads_data():
     def load():
         list(torch.utils.data.DataLoader([torch.ones(1)], num_workers=1))
