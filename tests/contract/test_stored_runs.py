@@ -60,7 +60,9 @@ def test_a_format_1_run_can_be_analysed_again(task):
     Path("run/report.json").unlink()
     assert main(["--report", "run"]) == 1
     run = load_run("run")
-    assert (findings(run), run.findings[0].message) == ([FINDINGS[task]], MESSAGES[task])
+    # A module that was never called now gets the line that called its model.
+    expected = (*FINDINGS[task][:-1], 25) if task == "grad_probe" else FINDINGS[task]
+    assert (findings(run), run.findings[0].message) == ([expected], MESSAGES[task])
 
 
 def edit(path, change):
