@@ -51,6 +51,10 @@ class Row:
     weights: str = ""
 
 
+class RowFailed(SystemExit):
+    pass
+
+
 class Runner:
     """A row's process, which runs one step each time it is asked."""
 
@@ -87,7 +91,7 @@ class Runner:
 
     def _fail(self) -> None:
         self._errors.seek(0)
-        sys.exit(f"{self.row.name} failed:\n{self._errors.read()[-2000:]}")
+        raise RowFailed(f"{self.row.name} failed:\n{self._errors.read()[-2000:]}")
 
 
 def task(name: str, level: str, outside_steps: bool = False) -> Row:
@@ -202,7 +206,13 @@ def main() -> None:
         bare = Row("bare", [sys.executable, SCRIPT, "none"], ratios=[1.0])
         bare.weights = bare_weights(with_steps(flags, rounds), 1 if on_cpu else 2)
         for group in [rows] if on_cpu else [[row] for row in rows]:
-            measure(group, bare, flags, rounds)
+            try:
+                measure(group, bare, flags, rounds)
+            except RowFailed as failure:  # Such as for lack of memory. The other rows still count.
+                print(failure, file=sys.stderr)
+                rows, sound = [row for row in rows if row not in group], False
+        if not rows:
+            continue
         print(f"The {model} model, `{' '.join(flags)}`:\n")
         columns = ["run", "step", "ratio", "quartiles", "weights"]
         print_table(columns, [cells(row, bare) for row in (bare, *rows)])
