@@ -20,6 +20,8 @@ from probe_runner.tensors.nested import map_leaves, tensors_in
 
 DtypeChange = Callable[[torch.dtype], torch.dtype]
 
+# Their custom functions count their own calls, or gather and release weights.
+_HOOK_OWNERS = ("torch.", "deepspeed.", "megatron.")
 # Any other argument may be a callback or hold state, which a second call would disturb.
 _STATELESS = (
     type(None), type(...), numbers.Number, str, slice, range, enum.Enum, np.generic, np.ndarray,
@@ -117,8 +119,8 @@ class FunctionRerun(Rerun):
 
     def __init__(self, call: Call) -> None:
         super().__init__()
-        if call.family == "Autograd" and call.func.__self__.__module__.startswith("torch."):
-            raise Skip("it is one of torch's own hooks, and may communicate")
+        if call.family == "Autograd" and call.func.__self__.__module__.startswith(_HOOK_OWNERS):
+            raise Skip("it is a hook of torch's or the trainer's, and may communicate")
         if call.family == "Triton":
             raise Skip("it launches a Triton kernel, which a copy's other strides would mislead")
         self.runs_user_code = call.custom

@@ -70,6 +70,8 @@ def scratch_models(
     modules = list({id(each): each for model in models for each in model.modules()}.values())
     if any(isinstance(each, DistributedDataParallel | torch.jit.ScriptModule) for each in modules):
         raise Skip("it contains a DDP wrapper or a TorchScript module")
+    if any(hasattr(weight, "ds_id") for model in models for weight in model.parameters()):
+        raise Skip("DeepSpeed's ZeRO 3 has spread its weights over the ranks")
     guard = _ScratchGuard(widen)
     with contextlib.ExitStack() as stack:
         stack.callback(PythonState(models, arguments).restore)

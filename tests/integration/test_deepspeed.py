@@ -60,3 +60,9 @@ def test_a_chosen_step_is_that_iteration_and_the_weights_keep_their_bits(stage):
     assert told()["weights"] == bare
     assert {each.step for each in run.findings} == {3}
     assert (run.findings[0].rank, run.findings[0].file) == (0, str(SCRIPT))
+
+
+def test_the_tasks_that_rerun_calls_leave_zero_3s_hooks_alone():
+    run = probed_ranks("checkup", "--", SCRIPT, 3, 2)
+    assert [each for each in run.findings if each.severity in ("critical", "high")] == []
+    assert told()["skipped"] == 1
