@@ -1,7 +1,7 @@
 """What is known of a suspicious step before it is replayed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ LOWER_SCALE = 2.0**-30
 class PastUpdate(NamedTuple):
     stack: Sequence[Any]
     step: int
+    gradient_norms: Mapping[Hashable, float]
 
 
 @dataclass

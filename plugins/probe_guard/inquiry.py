@@ -144,7 +144,11 @@ class Inquiry:
         optimizer = case.optimizer_of(weight)
         if optimizer is None or is_sharded([weight]):
             return False
-        found = self._taping.trace_update(optimizer, weight, past.stack, past.step).findings
+        # That update's gradient is gone. Unless it was zero, the present one stands in for it.
+        gradient = None if past.gradient_norms.get(-id(weight)) == 0 else weight.grad
+        found = self._taping.trace_update(
+            optimizer, weight, gradient, past.stack, past.step
+        ).findings
         origins = [each for each in found if each.kind == "origin"]
         if origins and all(map(self._session.ignores, origins)):
             self._accept(case)

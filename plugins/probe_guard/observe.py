@@ -125,7 +125,9 @@ class Guard:
         self._checked.discard(id(update.optimizer))
         self._losses, self._has_gradients = [], False  # LBFGS has gone on to other weights.
         if not update.skipped:
-            self._past_update = PastUpdate(self._taping.place, update.step)
+            self._past_update = PastUpdate(
+                self._taping.place, update.step, self._screen.gradient_norms
+            )
             self._screen.read_updated(weights_of(update.optimizer))
 
     def tape_ends(self) -> None:

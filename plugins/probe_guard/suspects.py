@@ -58,6 +58,7 @@ class Screen:
     """Remembers what was found harmless, so that a mask does not cost a replay at each step."""
 
     def __init__(self, session: Session) -> None:
+        self.gradient_norms: dict[Hashable, float] = {}  # By key, from the latest check of any.
         self._readings = session.readings
         self._accepted: dict[Hashable, float] = {}
         self._seen_weights: dict[int, weakref.ref[torch.Tensor]] = {}
@@ -103,6 +104,7 @@ class Screen:
         rest = iter(numbers[len(begun) :])
         check = Check(numbers={k: [next(rest) for _ in group] for k, group in scalars.items()})
         if gradients:
+            self.gradient_norms = {e.key: n for e, n in zip(gradients, numbers, strict=False)}
             check.gradient_norm = math.hypot(*numbers[: len(gradients)])
         if not math.isfinite(sum(numbers[: len(begun)])):
             earlier = {key: before for _, before, key in buffers}

@@ -36,7 +36,9 @@ class ModelState:
         self.model = model
         self.is_first = buffers
         self.attributes = [(each, vars(each).copy()) for each in all_modules(model)]
-        self._tables = [(each._buffers, each._buffers.copy()) for each, _ in self.attributes]
+        # A TorchScript module's table is no dict. It can only be listed, and assigned to.
+        tables = [each._buffers for each, _ in self.attributes]
+        self._tables = [(each, dict(each.items()) if each else {}) for each in tables]
         self.buffers = (
             [b for _, t in self._tables for b in t.values() if _is_small(b)] if buffers else []
         )
@@ -50,7 +52,9 @@ class ModelState:
             for name, value in saved.items()
             if type(value) is torch.Generator
         ]
-        return _AsBuilt({id(each): _marks(saved) for each, saved in self.attributes}, generators)
+        pairs = zip(self.attributes, self._tables, strict=True)
+        marks = {id(each): _marks(saved | table) for (each, saved), (_, table) in pairs}
+        return _AsBuilt(marks, generators)
 
     def restore(self) -> None:
         for module, saved in self.attributes:
@@ -86,11 +90,11 @@ class ModelState:
         """
         values = dict(zip(map(id, self.buffers), self.values, strict=True))
         for (module, saved), (_, table) in zip(self.attributes, self._tables, strict=True):
-            state = {**saved, "_buffers": table}
+            state = saved | table
             built = self._built.marks.get(id(module), {})
             changed = {key for key, mark in _marks(state).items() if built.get(key) != mark}
             changed |= {"training", *table.keys() - module._non_persistent_buffers_set}
-            found = {key: each for key, each in (saved | table).items() if key in changed}
+            found = {key: each for key, each in state.items() if key in changed}
             found = found if self.is_first else plain_values(found)
             yield module, {key: values.get(id(each), each) for key, each in found.items()}
 
@@ -108,13 +112,13 @@ class StoredState:
                 table = module._buffers if name in module._buffers else vars(module)
                 if isinstance(value, torch.Tensor):
                     # The fix under test may be another dtype for the model.
-                    value = value.to(getattr(table.get(name), "dtype", None), copy=True)
+                    dtype = getattr(getattr(module, name, None), "dtype", None)
+                    value = value.to(dtype, copy=True)
                 table[name] = value
 
 
-def _marks(attributes: dict[str, Any]) -> dict[str, Any]:
+def _marks(named: dict[str, Any]) -> dict[str, Any]:
     """Values that differ once an attribute or a buffer has been changed. They hold no tensor."""
-    named = {**attributes, **attributes["_buffers"]}
     tensors = {key: each for key, each in named.items() if type(each) is torch.Tensor}
     return plain_values(named) | {k: (id(each), write_count(each)) for k, each in tensors.items()}
 
@@ -145,6 +149,7 @@ def plain_values(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _replace(table: dict[str, Any], saved: dict[str, Any]) -> None:
-    for key in table.keys() - saved.keys():
+    for key in set(table.keys()) - saved.keys():
         del table[key]
-    table.update(saved)
+    for key, value in saved.items():
+        table[key] = value

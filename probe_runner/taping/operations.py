@@ -10,7 +10,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from probe_runner.capture.graph_recording import is_tracing
-from probe_runner.capture.tracker import Tracker
 from probe_runner.ops.info import is_in_place, op_info
 from probe_runner.replay.rng import RandomState
 from probe_runner.taping.entries import Entry, is_weight, tensors_of
@@ -53,8 +52,7 @@ class _FactsByFunction(dict[Any, _Facts]):
 
 
 class Operations(TorchFunctionMode):
-    def __init__(self, tracker: Tracker, recorder: Recorder) -> None:
-        self._tracker = tracker
+    def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._facts = _FactsByFunction()
         # The functions that turned out only to describe a tensor, as `numel` does.
@@ -73,7 +71,7 @@ class Operations(TorchFunctionMode):
             result = func(*args, **kwargs)
         except Exception:  # A NaN may be the cause, so a replay must raise this too.
             if recorder.is_taping():
-                self._tracker.guarded(recorder.open_entry, "op", func, args, kwargs)
+                recorder.attempt(recorder.open_entry, "op", func, args, kwargs)
             raise
         # Calls such as `x.to(x.device)` and `weight.grad` often give nothing new.
         is_old = result is None or args and result is args[0] or recorder.tape.made(result)
@@ -96,22 +94,22 @@ class Operations(TorchFunctionMode):
         is_text = isinstance(result, str) and result.strip(" +-").lower() in ("nan", "inf")
         if is_text or isinstance(result, float) and not math.isfinite(result):
             recorder = self._recorder
-            self._tracker.guarded(recorder.open_entry, "op", torch.Tensor.item, args[:1], {})
+            recorder.attempt(recorder.open_entry, "op", torch.Tensor.item, args[:1], {})
             recorder.notify(recorder.listener.bad_number_read, float(result))
 
     def _special(self, facts: _Facts, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        recorder, guarded = self._recorder, self._tracker.guarded
+        recorder = self._recorder
         if facts.is_backward:
             return recorder.whole("backward", func, func, args, kwargs)
         if facts.communicates:
-            guarded(recorder.tape.forget, tensors_of((args, kwargs)))
+            recorder.attempt(recorder.tape.forget, tensors_of((args, kwargs)))
         writes = facts.writes or _writes_by_keyword(kwargs)
         if facts.unrepeatable or writes and not self._may_tape_write(func, args, kwargs):
             return func(*args, **kwargs)
-        entry, tape = guarded(self._open, facts, writes, func, args, kwargs), recorder.tape
+        entry, tape = recorder.attempt(self._open, facts, writes, func, args, kwargs), recorder.tape
         result = func(*args, **kwargs)
         if entry is not None:
-            guarded(tape.add_results, entry, result)
+            recorder.attempt(tape.add_results, entry, result)
         return result
 
     def _open(self, facts: _Facts, writes: bool, func: Any, args: Any, kwargs: Any) -> Entry:
@@ -132,7 +130,7 @@ class Operations(TorchFunctionMode):
             return True
         if func.__name__ in _CHANGE_NO_VALUE and func != _SET_DATA:
             return not any(map(is_weight, targets))
-        if weights := self._tracker.guarded(tape.prepare_write, targets):
+        if weights := self._recorder.attempt(tape.prepare_write, targets):
             self._recorder.weights_are_written(weights, func, args, kwargs)
         return not weights
 

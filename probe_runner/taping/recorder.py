@@ -89,7 +89,12 @@ class Recorder:
         if self.inside or tracker.thread.busy or tracker.replays or not tracker.watching:
             return False
         is_paused = tracker.bus.is_paused  # The tape's copies must not get into a CUDA graph.
-        return threading.get_ident() == self._thread and not (is_paused and is_paused())
+        if threading.get_ident() != self._thread or is_paused and is_paused():
+            return False
+        if _functorch_level() is not None:
+            self.tape.gap = "it uses a transform of torch.func outside a module"
+            return False
+        return True
 
     def resume(self) -> None:
         if not (self.inside or self._closed) and threading.get_ident() == self._thread:
@@ -132,7 +137,7 @@ class Recorder:
         # Autograd would refuse a write to what a backward still needs.
         ends_tape = not self.tape.has_graph
         if ends_tape and not (self._is_writing or self._is_set_up):
-            self._tracker.guarded(self._announce_write, func, args, kwargs)
+            self.attempt(self._announce_write, func, args, kwargs)
         if ends_tape and (self._called or self.tape.has_backward):
             self.notify(self.listener.tape_ends)
         self._tracker.guarded_bare(self._note_write, weights, func, ends_tape)
@@ -157,13 +162,25 @@ class Recorder:
                 self.tape = self.tape.without_dead_entries()
                 self._tidy_at = 2 * len(self.tape.entries) + _TIDY_EVERY
         except Exception as error:
-            self._tracker.fail(error)
+            self._give_up(error)
+
+    def attempt(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Run code that fills the tape. An error loses the step's replay, and not its check."""
+        return self._tracker.guarded(self._attempt, action, args)
+
+    def _attempt(self, action: Callable[..., Any], args: Any) -> Any:
+        try:
+            return action(*args)
+        except Exception as error:
+            self._give_up(error)
+            return None
+
+    def _give_up(self, error: Exception) -> None:
+        self.tape.clear(f"taping it raised {type(error).__name__}")
 
     def open_entry(self, kind: Kind, func: Any, args: Any, kwargs: dict[str, Any]) -> Entry:
         tape = self.tape
-        if _functorch_level() is not None:
-            tape.gap = "it uses a transform of torch.func outside a module"
-        elif len(tape.entries) >= MAX_ENTRIES:
+        if len(tape.entries) >= MAX_ENTRIES:
             tape.clear(f"it makes over {MAX_ENTRIES:,} calls outside modules")
         elif tape.copied_bytes > MAX_TAPE_BYTES:
             tape.clear(f"its inputs take over {MAX_TAPE_BYTES >> 20} MB")
@@ -197,7 +214,7 @@ class Recorder:
             self._before_model(callee)
         was_on, self.inside = self.pause(), True
         try:
-            entry = self._tracker.guarded(self._open_whole, kind, func, args, kwargs)
+            entry = self.attempt(self._open_whole, kind, func, args, kwargs)
             tape = self.tape
             result = invoke(*args, **kwargs)
         finally:
@@ -205,7 +222,7 @@ class Recorder:
             if was_on or is_model and not self._tracker.thread.optimizing:
                 self.resume()
         if entry is not None and tape is self.tape:
-            self._tracker.guarded(tape.add_results, entry, entry.outcome(result, args, kwargs))
+            self.attempt(tape.add_results, entry, entry.outcome(result, args, kwargs))
         if is_model and not (entry and entry.trains):
             self.notify(self.listener.model_returned, callee, result)
         return result

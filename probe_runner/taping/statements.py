@@ -1,6 +1,7 @@
 """Tells which statement of the user's made a call, in a way that outlasts edits elsewhere."""
 
 import ast
+import inspect
 import linecache
 from collections.abc import Sequence
 from functools import lru_cache
@@ -35,7 +36,9 @@ def digests_in(file: str) -> set[str]:
 def code_digest(entries: list[Entry]) -> dict[str, str]:
     """A hash of each of the user's own files that the step's calls and models come from."""
     kinds = {type(m) for each in entries for state in each.states for m in state.model.modules()}
-    functions = [getattr(each.forward, "__code__", None) for each in kinds]
+    functions = [
+        getattr(inspect.getattr_static(each, "forward"), "__code__", None) for each in kinds
+    ]
     files = {frame[0] for each in entries for frame in each.stack}
     files |= {code.co_filename for code in functions if code is not None}
     own = sorted(each for each in files if not is_installed(each))

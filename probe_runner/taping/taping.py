@@ -36,7 +36,7 @@ class Taping:
         self._subscriber = subscriber
         self.place: Sequence[Frame] = ()  # The script's frames at the latest backward or update.
         self._recorder = Recorder(tracker, listener, self._notify)
-        self._recorder.mode = Operations(tracker, self._recorder)
+        self._recorder.mode = Operations(self._recorder)
 
     def install(self, undo: ExitStack) -> None:
         recorder = self._recorder
@@ -148,11 +148,16 @@ class Taping:
         return player.outcome
 
     def trace_update(
-        self, optimizer: Optimizer, weight: torch.Tensor, stack: Sequence[Frame], step: int
+        self,
+        optimizer: Optimizer,
+        weight: torch.Tensor,
+        gradient: torch.Tensor | None,
+        stack: Sequence[Frame],
+        step: int,
     ) -> Outcome:
-        """Update one weight on trial, watched, from the finite part of it and of its gradient."""
+        """Update one weight on trial, watched, from the finite part of it and of `gradient`."""
         player = Player(self._tracker)
-        gradient = torch.zeros_like(weight) if weight.grad is None else _finite(weight.grad)
+        gradient = torch.zeros_like(weight) if gradient is None else _finite(gradient)
         with self._replaying(player, [], step, True):
             Updater(self._tracker, player).try_update(optimizer, weight, stack, gradient, _finite)
         return player.outcome

@@ -260,3 +260,54 @@ def test_an_op_inside_a_torchscript_loss_is_named():
     ratio = torch.jit.trace(lambda x, by: (x / by).mean(), (torch.ones(5, 2), torch.ones(())))
     work, _ = train(lambda model, step: ratio(model(batch()), torch.tensor(step - 2.0)))
     assert first(probed("guard", work)) == ("critical", "origin", "div", 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda m: torch.jit.trace(m, batch())])
+def test_a_torchscript_model_is_replayed(convert):
+    model = convert(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)))
+    work, _ = train(lambda model, step: model(batch()).pow(3).sum() / (step - 2), model=model)
+    run = probed("guard", work)
+    assert first(run) == ("critical", "origin", "div", 2)
+    assert run.findings[0].details["same_loss"] and run.findings[0].details["capsule"]
+
+
+@pytest.mark.parametrize("bad_step", [None, 2])
+def test_a_step_under_vmap_is_checked_though_it_cannot_be_taped(bad_step):
+    def loss_of(model, step):
+        return torch.func.vmap(model)(batch(step == bad_step)[:, None]).mean()
+
+    found = probed("guard", train(loss_of)[0]).findings
+    assert [(each.kind, each.step) for each in found] == [("unreproduced", 2)] * bool(bad_step)
+
+
+def test_an_error_in_taping_loses_only_the_replay():
+    class Settings(dict):
+        def items(self):
+            raise NotImplementedError
+
+    class Model(Gate):
+        def forward(self, x, settings):
+            return super().forward(x)
+
+    work, _ = train(lambda m, step: m(batch(step == 2), Settings(a=1)).mean(), model=Model(3, 2))
+    run = probed("guard", work)
+    assert first(run) == ("critical", "unreproduced", None, 2)
+    assert "taping it raised NotImplementedError" in run.findings[0].details["cause"]
+
+
+def test_an_update_that_divides_by_a_zero_gradient_is_named():
+    class Normalized(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data -= weight.grad / weight.grad.norm()
+
+    def work():
+        model = nn.Linear(3, 2)
+        optimizer = Normalized(model.parameters())
+        for step in range(4):
+            optimizer.zero_grad()
+            (model(batch()).sum() * (step != 2)).backward()
+            optimizer.step()
+
+    assert first(probed("guard", work)) == ("critical", "origin", "div", 2)
