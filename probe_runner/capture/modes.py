@@ -105,10 +105,18 @@ def add_function_mode(mode: TorchFunctionMode) -> bool:
     stack = _function_stack()
     if mode in stack:
         return False
-    # torch insists that a default device is the lowest mode.
-    stack.insert(1 if stack and isinstance(stack[0], DeviceContext) else 0, mode)
+    stack.insert(1 if stack and _is_default_device(stack[0]) else 0, mode)
     _set_function_stack(stack)
     return True
+
+
+def _is_default_device(mode: TorchFunctionMode) -> bool:
+    """torch insists that the mode of `set_default_device` is the lowest.
+
+    That of `with torch.device(...)` has the same class, but must be on top when its block ends.
+    It is pushed without `__enter__`, and so lacks this attribute.
+    """
+    return isinstance(mode, DeviceContext) and hasattr(mode, "old_device")
 
 
 def remove_function_mode(mode: TorchFunctionMode) -> bool:

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils.checkpoint import checkpoint
 
 import probe_runner
@@ -268,3 +269,39 @@ def test_parameters_can_be_swapped_as_fsdp2_does_to_move_them(task, monkeypatch)
     run = probed(task, train_and_move)
     assert (run.status, model[0].weight.dtype) == ("clean", torch.float64)
     assert model.float()[0].weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize(("task", "steps"), [("guard", []), ("overflow_check", [1])])
+def test_a_device_block_ends_though_the_probes_mode_came_on_inside_it(task, steps):
+    devices = []
+
+    def work():
+        model = nn.Linear(2, 2)
+        with torch.device("cpu"):
+            train(model, lambda: model(torch.ones(2)))
+        devices.extend(type(each).__name__ for each in _get_current_function_mode_stack())
+
+    probed(task, work, steps=steps)
+    assert "DeviceContext" not in devices and _get_current_function_mode_stack() == []
+
+
+def test_a_default_device_can_be_unset_after_the_probes_mode_came_on():
+    def work():
+        model = nn.Linear(2, 2)
+        torch.set_default_device("cpu")
+        train(model, lambda: model(torch.ones(2)))
+        torch.set_default_device(None)
+
+    assert probed("guard", work).findings == []
+    assert _get_current_function_mode_stack() == []
+
+
+def test_the_branches_of_cond_have_their_gradients():
+    weight = torch.ones(3, requires_grad=True)
+
+    def work():
+        branches = (lambda x: x * 2, lambda x: x * 3)
+        torch.cond(torch.tensor(False), *branches, (weight,)).sum().backward()
+
+    probed("overflow_check", work)
+    assert weight.grad.tolist() == [3, 3, 3]

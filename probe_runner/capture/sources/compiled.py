@@ -22,6 +22,8 @@ def install_compile_policy(tracker: Tracker, undo: ExitStack) -> None:
 
     def noting(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def choose_callback(callback: Any) -> Any:
+            if eager and _is_traced_for_autograd():
+                return callback
             if callback and tracker.running:
                 tracker.owner.note(_EAGER_NOTE if eager else _KEPT_NOTE)
             return original(callback)
@@ -37,3 +39,11 @@ def install_compile_policy(tracker: Tracker, undo: ExitStack) -> None:
     hook = AfterImport("torch._dynamo", lambda: tracker.guarded(apply_policy))
     undo.callback(hook.remove)
     hook.install()
+
+
+def _is_traced_for_autograd() -> bool:
+    """`torch.cond` and its kin trace their own branches, and have no backward without that.
+
+    They set this flag of dynamo's while they do so.
+    """
+    return torch._dynamo.config.allow_empty_graphs and torch.is_grad_enabled()
