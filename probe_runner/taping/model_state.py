@@ -67,7 +67,8 @@ class ModelState:
         # Autograd must not see these writes: a graph of the script's may have saved the buffer.
         with unobserved():
             for buffer, value in zip(self.buffers, self.values, strict=True):
-                if buffer.shape == value.shape:
+                # torch lets nobody write to an expanded buffer.
+                if buffer.shape == value.shape and 0 not in buffer.stride():
                     buffer.data.copy_(value)
 
     def generators(self) -> list[torch.Generator]:

@@ -311,3 +311,9 @@ def test_an_update_that_divides_by_a_zero_gradient_is_named():
             optimizer.step()
 
     assert first(probed("guard", work)) == ("critical", "origin", "div", 2)
+
+
+def test_a_model_with_an_expanded_buffer_is_replayed():
+    work, model = train(bad_at_2)
+    model.register_buffer("positions", torch.arange(3).expand(2, 3))
+    assert first(probed("guard", work)) == ("critical", "origin", "div", 2)
