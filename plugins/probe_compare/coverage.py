@@ -12,7 +12,7 @@ from probe_compare.outcome.limits import LEAP
 from probe_compare.outcome.pairing import ENOUGH
 from probe_compare.tensors import table
 from probe_compare.tensors.comparison import RunComparison
-from probe_runner.plugin import Finding, Run, UsageError, counted, op_info, spans
+from probe_runner.plugin import Finding, Run, UsageError, counted, listed, op_info, spans
 
 # With this much error in a typical activation, a fault would no longer stand out.
 BLURRED = 0.05
@@ -144,8 +144,8 @@ def _unpaired(comparison: RunComparison) -> Iterator[Finding]:
     a, b = comparison.outcome.pairing.lone
     if a and b and comparison.sides.stored:
         message = (
-            f"{len(a)} of the baseline's parameters have no partner, such as {next(iter(a))}, and "
-            f"{len(b)} of the candidate's, such as {next(iter(b))}. They were not compared."
+            f"No partner was found for the baseline's {listed(a)}, nor for the candidate's "
+            f"{listed(b)}. They were not compared."
         )
         remedy = "Load the same weights into both, or map the paths with 'task.rename={old:new}'."
         yield Finding("medium", "unpaired", message, details={"remedy": remedy})
@@ -218,6 +218,10 @@ def _outcome_notes(outcome: OutcomeJudge) -> Iterator[str]:
     idle = [s for s in steps if not outcome.steps[s].figures and s not in outcome.pooled_steps]
     if idle:
         yield f"Nothing of step {spans(idle)} could be compared: the models got other inputs."
+    if any(outcome.steps[step].trains for step in steps):
+        yield "Buffers and moving averages were not compared in those steps."
+    elif outcome.sides.kinds == {"module"} and any(each.trains for each in outcome.steps.values()):
+        yield "At level L0 a tensor outside the models, such as a moving average, is not compared."
     if count := len(outcome.by_statistics):
         yield (
             f"One run has {counted(count, 'gradient')} sharded, transposed or split. These were "
@@ -225,10 +229,7 @@ def _outcome_notes(outcome: OutcomeJudge) -> Iterator[str]:
         )
     for name, lone in zip(NAMES, outcome.pairing.lone, strict=True):
         if lone:
-            yield (
-                f"{len(lone):,} of the {name}'s parameters have no partner: {next(iter(lone))}"
-                + (", and more." if len(lone) > 1 else ".")
-            )
+            yield f"The {name} has {counted(len(lone), 'unpaired parameter')}: {listed(lone)}."
     if any(outcome.sides.noisy) and not outcome.sides.measured:
         yield "Noise reached no weight, so the limits follow the dtypes and were not measured."
     elif outcome.sides.measured and not outcome.limits.measured:

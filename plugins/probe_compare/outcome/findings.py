@@ -163,8 +163,8 @@ def _loss(fault: Fault, loss: Value) -> Finding:
         f"{_how(fault.gaps[0])}."
     )
     cause = (
-        "The loss is another one. A mean of means is, where ranks or micro-batches hold other "
-        "numbers of tokens."
+        "The loss's formula or targets differ. A common case is a mean of means, over ranks or "
+        "micro-batches that hold other numbers of tokens."
     )
     return _at(loss, "divergence", message, fault.step, "backward", cause=cause)
 

@@ -36,6 +36,12 @@ def test_other_weights_that_give_the_same_results_are_mentioned(against_plain):
     assert ("initial_weights", "info") in kinds
 
 
+def test_state_that_was_not_compared_is_mentioned(record, compare, against_plain):
+    assert any("moving average" in note for note in against_plain("uneven_tokens", "halves").notes)
+    modules_only = record("small_mlp")
+    assert any("moving average" in note for note in compare(modules_only, modules_only).notes)
+
+
 def test_a_mean_of_means_is_placed_at_the_loss(against_plain):
     (finding,) = against_plain("uneven_tokens", "halves").high
     assert "outputs agree, but the loss" in finding.message

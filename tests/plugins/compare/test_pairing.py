@@ -15,7 +15,7 @@ def test_a_correct_port_trains_as_its_reference(record, compare, words):
         record("port", "train", "mix"), record("port", f"train ported {words}", "mix")
     )
     assert analysis.alarms == [] and analysis.failure is None
-    assert not any("parameters have no partner" in note for note in analysis.notes)
+    assert not any("unpaired parameter" in note for note in analysis.notes)
     assert ["transformer.h.1.ln_2", "layers.1.norm2"] in table(analysis, "Pairing of modules")
 
 
