@@ -54,7 +54,8 @@ class Inquiry:
 
     def _obstacle(self, case: Case) -> str | None:
         weights = [each for model in case.tape.models.values() for each in model.parameters()]
-        if case.has_masters:
+        # DeepSpeed's ZeRO 3 marks its weights. Its hooks would gather them again in a replay.
+        if case.has_masters or any(hasattr(each, "ds_id") for each in weights):
             return "its trainer owns the backward and the weights"
         if is_sharded(weights) and not case.together:
             return "a sharded model is replayed only at an update, and only if all its ranks can"

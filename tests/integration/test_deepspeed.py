@@ -62,7 +62,8 @@ def test_a_chosen_step_is_that_iteration_and_the_weights_keep_their_bits(stage):
     assert (run.findings[0].rank, run.findings[0].file) == (0, str(SCRIPT))
 
 
-def test_the_tasks_that_rerun_calls_leave_zero_3s_hooks_alone():
-    run = probed_ranks("checkup", "--", SCRIPT, 3, 2)
+@pytest.mark.parametrize("task", ["checkup", "guard"])
+def test_the_tasks_that_rerun_calls_leave_zero_3s_hooks_alone(task):
+    run = probed_ranks(task, "--", SCRIPT, 3, 2)
     assert [each for each in run.findings if each.severity in ("critical", "high")] == []
-    assert told()["skipped"] == 1
+    assert told()["skipped"] == 1 and not any("replay raised" in each for each in run.notes)
