@@ -285,7 +285,10 @@ def test_a_device_block_ends_though_the_probes_mode_came_on_inside_it(task, step
     assert "DeviceContext" not in devices and _get_current_function_mode_stack() == []
 
 
-def test_a_default_device_can_be_unset_after_the_probes_mode_came_on():
+def test_a_default_device_can_be_unset_after_the_probes_mode_came_on(monkeypatch):
+    # In torch 2.9, `get_default_device` raises for good once a default device has been unset.
+    monkeypatch.setattr(torch, "_GLOBAL_DEVICE_CONTEXT", threading.local())
+
     def work():
         model = nn.Linear(2, 2)
         torch.set_default_device("cpu")

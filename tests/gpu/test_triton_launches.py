@@ -19,6 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered")
 def triton_device(device):
     if device.type == "mps":
         pytest.skip("Triton does not compile for this device.")
+    if not isinstance(log_kernel, triton.runtime.KernelInterface):
+        pytest.skip("This older interpreter does not launch kernels as a GPU does.")
 
 
 @triton.jit
