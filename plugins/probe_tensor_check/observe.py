@@ -218,7 +218,8 @@ class CallRecorder:
         flag_views_of_overwritten(records)
         for record in records:
             operands = record.inputs + record.outputs
-            self._judge(self._formulas.release_before(record.call, record.formula))
+            if released := self._formulas.release_before(record.call, record.formula):
+                self._judge(released)
             if any(map(is_flagged, operands)):
                 self._judge(self._formulas.add(record))
             if self._mode != "all":
@@ -244,7 +245,7 @@ class CallRecorder:
         counted = [each for each in operands if each.lost is not None]
         counts = self._session.readings.fetch([each.lost for each in counted])
         for operand, lost in zip(counted, counts, strict=True):
-            operand.lost = lost.tolist()
+            operand.lost = tuple(lost.tolist())
 
     def _settle(self, operand: Operand) -> None:
         """The device's summaries have arrived. Equal hashes mean that nothing wrote the memory."""

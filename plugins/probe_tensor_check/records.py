@@ -26,6 +26,8 @@ COLUMNS = {
 # The counts and ranges are sums over the whole run, so they are written no more often than this.
 INTERVAL_SECONDS = 5.0
 
+_NOTHING_COUNTED = (None, None)
+
 CALL_COLUMNS = {"op": "str", "phase": "str", "inputs": "str", "outputs": "str", "calls": "int"}
 RANGE_COLUMNS = {"module": "str", "phase": "str", "dtype": "str", "low": "float", "high": "float"}
 
@@ -49,10 +51,6 @@ class Operand:
         bad = self.summary.num_nan or self.summary.num_inf
         return bool(bad) and not (self.uninitialized or self.excused)
 
-    def columns(self) -> tuple[Any, ...]:
-        overflow, underflow = self.lost or (None, None)
-        return self.slot, self.parameter, self.uninitialized, self.saved, overflow, underflow
-
 
 @dataclass(slots=True)
 class CallRecord:
@@ -70,7 +68,11 @@ class CallRecord:
             call.kind, call.family, call.is_backward,
             call.parent and call.parent.name, site.file, site.line,
         )  # fmt: skip
-        return [head + operand.columns() + operand.summary for operand in operands]
+        return [
+            head + (each.slot, each.parameter, each.uninitialized, each.saved)
+            + (each.lost or _NOTHING_COUNTED) + each.summary
+            for each in operands
+        ]  # fmt: skip
 
 
 def blank_summary(like: torch.Tensor | Summary) -> Summary:

@@ -87,8 +87,8 @@ def _may_only_view(call: Call) -> bool:
 
 
 def _is_large_and_plain(tensor: torch.Tensor) -> bool:
-    plain = type(tensor) in (torch.Tensor, Parameter) and readable(tensor) is tensor
-    return plain and tensor.numel() >= MIN_NUMEL
+    is_large = type(tensor) in (torch.Tensor, Parameter) and tensor.numel() >= MIN_NUMEL
+    return is_large and readable(tensor) is tensor
 
 
 def _view_key(tensor: torch.Tensor) -> Hashable:

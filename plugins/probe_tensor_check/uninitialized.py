@@ -81,6 +81,8 @@ class UninitializedMemory:
 
     def update(self, call: Call, read_unwritten: bool) -> None:
         """Take note of what a finished call allocated and wrote."""
+        if not (self.in_use or call.info.side_results or call.info.role == "allocate"):
+            return
         for values in _unused_seeds(call):
             self._memories[values], self.in_use = self._as_it_is(values), True
         # A custom kernel's results are written, even with the values that the memory held before.

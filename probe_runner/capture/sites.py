@@ -103,14 +103,17 @@ class SiteFinder:
         self.taped: tuple[Frame, ...] = ()
         self._sites: dict[tuple[Frame, ...], Site] = {}
 
-    def here(self, enclosing: Site | None = None) -> Site:
-        """The current site. Given that of the enclosing call, only frames within it are read."""
+    def here(self, enclosing: Site | None = None, start: FrameType | None = None) -> Site:
+        """The current site. Given that of the enclosing call, only frames within it are read.
+
+        `start` saves the walk through frames that are known to be the probe's own.
+        """
         if enclosing is None:
-            frames = self._frames(None)
+            frames = self._frames(None, start)
             if self._backward is not None and self.on_backward_thread():
                 frames += self.taped or tuple(self._backward[1])
             return self._site(frames)
-        frames = self._frames(self.boundary)
+        frames = self._frames(self.boundary, start)
         return self._site(frames + enclosing.stack) if frames else enclosing
 
     def backward_begins(self) -> None:
@@ -127,9 +130,10 @@ class SiteFinder:
     def instruction(self) -> tuple[int, int] | None:
         """Tells the call that the user's code is making from the others on the same line."""
         frame: FrameType | None = sys._getframe(2)
-        for of_a_task in (True, False):  # The task's own frames come first, then the core's.
-            while frame and (_user_files[frame.f_code.co_filename] is not None) == of_a_task:
-                frame = frame.f_back
+        while frame and _user_files[frame.f_code.co_filename]:  # A task's frames look like theirs.
+            frame = frame.f_back
+        while frame and not _user_files[frame.f_code.co_filename]:
+            frame = frame.f_back
         return None if frame is None else (id(frame.f_code), frame.f_lasti)
 
     def inside(self, code: CodeType) -> Site | None:

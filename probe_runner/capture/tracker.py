@@ -4,6 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -243,13 +244,20 @@ class Tracker:
         return "forward"
 
     def open_call(
-        self, kind: str, name: str, op: str, family: str, info: OpInfo, module: str | None = None
+        self,
+        kind: str,
+        name: str,
+        op: str,
+        family: str,
+        info: OpInfo,
+        module: str | None = None,
+        caller: FrameType | None = None,
     ) -> Call:
         """A module's or API function's forward call, inside whatever is running."""
         parent = self.thread.call
         if module is None and parent is not None:
             module = parent.module
-        site = self.sites.here(parent.site if parent else None)
+        site = self.sites.here(parent.site if parent else None, caller)
         call = Call(
             kind, name, op, family, info, self.phase(), self.clock.step, module, site, parent
         )

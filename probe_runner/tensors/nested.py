@@ -19,7 +19,8 @@ _PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device
 def slots(prefix: str, value: Any, depth: int = 0) -> Slots:
     """The tensors inside a container, each with a name like `input.0.1`."""
     found = []
-    for key, item in _items(value) or ():
+    # A call's arguments are a tuple, and every call of the script comes through here.
+    for key, item in enumerate(value) if type(value) is tuple else _items(value) or ():
         if isinstance(item, torch.Tensor):
             found.append((f"{prefix}.{key}", item))
         elif type(item) not in _PLAIN and depth < MAX_NESTING:

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -29,10 +29,10 @@ class ReadingQueue:
     numbers = staticmethod(scanning.numbers)
 
     def __init__(self, note: Callable[[str], None] | None = None) -> None:
-        # By the tensor's id. The weak reference tells whether the id still means that tensor.
-        self._norms: dict[int, tuple[weakref.ref[torch.Tensor], float]] = {}
-        self._extremes: dict[int, tuple[weakref.ref[torch.Tensor], tuple[float, float]]] = {}
-        self._summaries: dict[int, tuple[weakref.ref[torch.Tensor], Any]] = {}
+        # A norm's key is the tensor's id, a summary's the negative of that, and that of extremes a
+        # pair. The weak reference tells whether the id still means that tensor.
+        self._known: dict[Hashable, tuple[weakref.ref[torch.Tensor], Any]] = {}
+        self.forget = self._known.clear  # Called after each event, so it runs no Python code.
         self._on_devices: weakref.WeakSet[PendingSummary] = weakref.WeakSet()
         self._reader = DeviceReader(note)
 
@@ -41,19 +41,19 @@ class ReadingQueue:
 
         This waits for the tensor's device.
         """
-        known = self._norms.get(id(values))
+        known = self._known.get(id(values))
         if known is not None and known[0]() is values:
             return known[1]
         norm = scanning.quick_norm(values)
-        self._norms[id(values)] = weakref.ref(values), norm
+        self._known[id(values)] = weakref.ref(values), norm
         return norm
 
     def read_norms(self, tensors: Iterable[torch.Tensor]) -> None:
         """Let `norm` answer for all of these during this event, after one wait for their device."""
-        unread = [each for each in tensors if not each.is_cpu and id(each) not in self._norms]
+        unread = [each for each in tensors if not each.is_cpu and id(each) not in self._known]
         if len(unread) > 1:
             for values, norm in zip(unread, self.numbers(self.begin_norms(unread)), strict=True):
-                self._norms[id(values)] = weakref.ref(values), norm
+                self._known[id(values)] = weakref.ref(values), norm
 
     def wide_norm(self, values: torch.Tensor) -> float:
         """As `norm`, but computed again in float64 if it overflowed."""
@@ -62,20 +62,20 @@ class ReadingQueue:
 
     def extremes(self, values: torch.Tensor) -> tuple[float, float]:
         """The lowest and highest value: both NaN if any value is, and (inf, -inf) for no values."""
-        known = self._extremes.get(id(values))
+        known = self._known.get((id(values), "extremes"))
         if known is not None and known[0]() is values:
             return known[1]
         extremes = scanning.extremes(values)
-        self._extremes[id(values)] = weakref.ref(values), extremes
+        self._known[id(values), "extremes"] = weakref.ref(values), extremes
         return extremes
 
     def summary(self, tensor: torch.Tensor) -> Begun | None:
         """Begin a summary, which `finish` completes. None if the tensor cannot be read."""
-        known = self._summaries.get(id(tensor))
+        known = self._known.get(-id(tensor))
         if known is not None and known[0]() is tensor:
             return known[1]
         begun = begin_summary(tensor, reader=self._reader)
-        self._summaries[id(tensor)] = weakref.ref(tensor), begun
+        self._known[-id(tensor)] = weakref.ref(tensor), begun
         if type(begun) is PendingSummary:
             self._on_devices.add(begun)
         return begun
@@ -99,9 +99,3 @@ class ReadingQueue:
         with unobserved():
             arrays = iter(fetch(tensors))
         return map_leaves(results, lambda leaf: next(arrays) if torch.is_tensor(leaf) else leaf)
-
-    def forget(self) -> None:
-        """Called after each event."""
-        self._norms.clear()
-        self._extremes.clear()
-        self._summaries.clear()

@@ -1,8 +1,10 @@
 """torch API calls, through a function mode, and custom autograd functions."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -123,12 +125,17 @@ class ApiSource(TorchFunctionMode):
         # What a custom function computes in its backward belongs to that backward's record.
         if tracker.in_backward() and tracker.thread.call is None and not torch.is_grad_enabled():
             return None
-        return tracker.guarded_bare(self._new_call, label, func, args, kwargs)
+        caller = sys._getframe(1).f_back
+        return tracker.guarded_bare(self._new_call, label, func, args, kwargs, caller)
 
-    def _new_call(self, label: _Label, func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+    def _new_call(
+        self, label: _Label, func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType | None
+    ) -> Call:
         number = self._tracker.clock.count(label.stem)
         name = f"{label.stem}.{number}.forward"
-        call = self._tracker.open_call("api", name, label.op, label.family, label.info)
+        call = self._tracker.open_call(
+            "api", name, label.op, label.family, label.info, None, caller
+        )
         call.func, call.args, call.kwargs, call.custom = func, args, kwargs, label.custom
         if label.family == "Distributed":
             call.collective = True
