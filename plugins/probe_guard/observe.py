@@ -88,7 +88,7 @@ class Guard:
 
     def before_write(self, write: Any, values: list[torch.Tensor]) -> None:
         """This is the last chance to replay what made the values, so they are read at once."""
-        is_due = bool(self._losses or self._outputs or self._has_gradients)
+        is_due = self._is_check_due()
         # On an accelerator, a check only for their sake would cost one more wait in each step.
         read = [v for v in map(values_of, values) if v is not None and (is_due or v.is_cpu)]
         if read:
@@ -135,8 +135,11 @@ class Guard:
         # With no backward, a loss would be seen only when its sum over many rounds is read.
         for entry, scalar in tape.live_scalars() if self._outputs and not tape.has_backward else ():
             self._watch_scalar(entry.name, scalar)
-        if self._losses or self._outputs or self._has_gradients:
+        if self._is_check_due():
             self._check()
+
+    def _is_check_due(self) -> bool:
+        return bool(self._losses or self._outputs or self._has_gradients)
 
     def step_end(self, step: int) -> None:
         if self._session.closing:

@@ -1,6 +1,6 @@
 """The events that a task subscribes to."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -236,7 +236,7 @@ def result_slots(result: Any) -> Slots:
     return slots("output", result)
 
 
-def written_slots(places: Sequence[tuple[int, str]], args: Any, kwargs: dict[str, Any]) -> Slots:
+def written_slots(places: Sequence[tuple[int, str]], args: Any, kwargs: Mapping[str, Any]) -> Slots:
     """The tensors at the positions or names that an operator's schema says it writes to."""
     if places == ((0, "self"),) and args and isinstance(args[0], torch.Tensor):
         return [("input.0", args[0])]

@@ -115,6 +115,15 @@ class Tracker:
             interruption()
         return result
 
+    def quietly(self, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run code out of the tasks' sight. Unlike in `guarded`, its errors reach the caller."""
+        thread = self.thread
+        was_busy, thread.busy = thread.busy, True
+        try:
+            return action(*args, **kwargs)
+        finally:
+            thread.busy = was_busy
+
     def postpone(self, action: Callable[[], None]) -> None:
         """Run `action` once the present event is over, before the user's code goes on.
 

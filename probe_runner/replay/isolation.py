@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from probe_runner.capture.events import written_slots
 from probe_runner.capture.modes import DispatchMode
 from probe_runner.ops.schemas import written_arguments
 from probe_runner.replay.rng import RandomState, devices_of_kernel, generators_among
@@ -69,8 +70,7 @@ def _may_communicate(kernel: Any) -> bool:
 
 
 def written_tensors(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    places = written_arguments(kernel)
-    return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
+    return [each for _, each in written_slots(written_arguments(kernel), args, kwargs)]
 
 
 class Guard(DispatchMode):

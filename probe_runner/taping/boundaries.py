@@ -13,6 +13,7 @@ from probe_runner.capture.graph_recording import is_tracing, never_compile
 from probe_runner.capture.import_hook import AfterImport
 from probe_runner.capture.patches import wrap
 from probe_runner.capture.sources.functions import wrap_custom_functions
+from probe_runner.taping.entries import Kind
 from probe_runner.taping.recorder import Recorder
 
 Function = Callable[..., Any]
@@ -26,9 +27,9 @@ class Boundaries:
 
     def install(self, undo: ExitStack) -> None:
         wrap(undo, nn.Module, "_call_impl", self._model)
-        wrap_custom_functions(undo, self._custom_function)
+        wrap_custom_functions(undo, functools.partial(self._method, "function"))
         wrap(undo, nn.utils.stateless, "_functional_call", self._stateless)
-        wrap(undo, torch.jit.ScriptFunction, "__call__", self._script_function)
+        wrap(undo, torch.jit.ScriptFunction, "__call__", functools.partial(self._method, "script"))
         wrap(undo, nn.Module, "zero_grad", self._clearing)
         wrap(undo, torch.optim.Optimizer, "zero_grad", self._clearing)
         for name in _CLIPPING:
@@ -71,26 +72,16 @@ class Boundaries:
 
         return call_module
 
-    def _script_function(self, original: Function) -> Function:
+    def _method(self, kind: Kind, original: Function) -> Function:
+        """Tapes the method's owner: a custom function's class, or a TorchScript function."""
         recorder = self._recorder
 
-        def call_script(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_tracing() or not recorder.is_taping():
-                return original(function, *args, **kwargs)
-            invoke = functools.partial(original, function)
-            return recorder.whole("script", function, invoke, args, kwargs)
+                return original(owner, *args, **kwargs)
+            return recorder.whole(kind, owner, functools.partial(original, owner), args, kwargs)
 
-        return call_script
-
-    def _custom_function(self, original: Function) -> Function:
-        recorder = self._recorder
-
-        def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_tracing() or not recorder.is_taping():
-                return original(cls, *args, **kwargs)
-            return recorder.whole("function", cls, functools.partial(original, cls), args, kwargs)
-
-        return apply
+        return call
 
     def _clearing(self, original: Function) -> Function:
         recorder = self._recorder

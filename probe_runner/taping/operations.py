@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from probe_runner.capture.graph_recording import is_tracing
 from probe_runner.ops.info import is_in_place, op_info
-from probe_runner.replay.rng import RandomState
+from probe_runner.replay.rng import RandomState, devices_of_kernel
 from probe_runner.taping.entries import Entry, is_weight, tensors_of
 from probe_runner.taping.recorder import Recorder
 
@@ -116,9 +116,7 @@ class Operations(TorchFunctionMode):
         entry = self._recorder.open_entry("op", func, args, kwargs)
         entry.writes = writes
         if facts.random and kwargs.get("generator") is None:
-            devices = {each.device for each in tensors_of(args)} | self._recorder.devices
-            named = [] if kwargs.get("device") is None else [torch.device(kwargs["device"])]
-            entry.random = RandomState(devices.union(named))
+            entry.random = RandomState(devices_of_kernel(args, kwargs) | self._recorder.devices)
         return entry
 
     def _may_tape_write(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -167,7 +167,7 @@ class Player:
         return run_backward
 
     def _play(self, entry: Entry, last_use: dict[Any, Entry]) -> None:
-        args, *rest = self.quietly(self._prepare, entry)
+        args, *rest = self._tracker.quietly(self._prepare, entry)
         kwargs = dict(*rest)
         with torch.set_grad_enabled(entry.grad_enabled):
             result = self.call(entry.stack, self._function(entry), *args, **kwargs)
@@ -186,15 +186,6 @@ class Player:
         for each in entry.references():  # Free activations as early as the script did.
             if last_use[each] is entry and isinstance(each, Made):
                 self._values.pop(each, None)
-
-    def quietly(self, action: Callable[..., Any], *args: Any) -> Any:
-        """Run the player's own code out of the tasks' sight. Its errors are the replay's."""
-        thread = self._tracker.thread
-        was_busy, thread.busy = thread.busy, True
-        try:
-            return action(*args)
-        finally:
-            thread.busy = was_busy
 
     def _prepare(self, entry: Entry) -> Any:
         for state in entry.states:

@@ -214,7 +214,7 @@ class Recorder:
             self._before_model(callee)
         was_on, self.inside = self.pause(), True
         try:
-            entry = self.attempt(self._open_whole, kind, func, args, kwargs)
+            entry = self.attempt(self._open_whole, kind, func, callee, args, kwargs)
             tape = self.tape
             result = invoke(*args, **kwargs)
         finally:
@@ -309,8 +309,10 @@ class Recorder:
         elif self.pause():
             self.tape.gap = "it calls a function that was compiled before the probe began"
 
-    def _open_whole(self, kind: Kind, func: Any, args: Any, kwargs: dict[str, Any]) -> Entry:
-        tape, models = self.tape, self._models_of(kind, func, args)
+    def _open_whole(
+        self, kind: Kind, func: Any, callee: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Entry:
+        tape, models = self.tape, self._models_of(kind, callee)
         self._is_writing = False
         self._is_set_up &= kind == "chore"
         tensors = tensors_of((args, kwargs)) if models else []
@@ -329,13 +331,13 @@ class Recorder:
             generators = [each for state in states for each in state.generators()]
             is_torchs = kind == "model" and not func._modules and _is_from_torch(func)
             entry.random = RandomState(self.devices, generators, python_and_numpy=not is_torchs)
-            self._called.add(id(args[0] if kind == "stateless" else func))
+            self._called.add(id(callee))
         return entry
 
-    def _models_of(self, kind: Kind, func: Any, args: Any) -> list[nn.Module]:
+    def _models_of(self, kind: Kind, callee: Any) -> list[nn.Module]:
         if kind == "compiled":  # It may call any model.
             return self._tracker.paths.owners.outermost()
-        return [unwrapped(func if kind == "model" else args[0])] if kind in MODEL_KINDS else []
+        return [unwrapped(callee)] if kind in MODEL_KINDS else []
 
     def _learn_devices(self, tensors: Iterable[torch.Tensor], models: list[nn.Module]) -> None:
         devices = {each.device for each in tensors}

@@ -49,7 +49,7 @@ class Updater:
             gradients = [each.grad for each in weights if each.grad is not None]
             if gradients:
                 if scale is not None:
-                    self._player.quietly(torch._foreach_div_, gradients, scale)
+                    self._tracker.quietly(torch._foreach_div_, gradients, scale)
                 self._update(optimizer, stack)
 
     def try_update(
@@ -80,14 +80,14 @@ class Updater:
 
         undo = contextlib.ExitStack()
         try:
-            self._player.quietly(prepare, undo)
+            self._tracker.quietly(prepare, undo)
             if optimizer is not None:
                 self._update(optimizer, stack)
             elif weight.grad is not None:
                 with torch.no_grad():
                     self._player.call(stack, weight.sub_, weight.grad)
         finally:
-            self._player.quietly(undo.close)
+            self._tracker.quietly(undo.close)
 
 
 def _narrowed(optimizer: Optimizer, weight: torch.Tensor, copy: Callable[[Any], Any]) -> Any:

@@ -7,6 +7,7 @@ so all its tensors count as both inputs and outputs.
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,7 +56,9 @@ class TritonSource:
         return with_grid
 
     def _launch(self, kernel: Any, run: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-        tracker, invoke = self._tracker, self._unwatched(run)
+        tracker = self._tracker
+        # The autotuner and the interpreter call torch, which is not the script's own work.
+        invoke = partial(tracker.quietly, run)
         is_own_call = not self._is_inside_a_call()
         call = tracker.guarded(self._open, kernel, run, args, kwargs) if is_own_call else None
         if call is None:
@@ -81,16 +84,3 @@ class TritonSource:
         call._outputs = slots("output", args) + slots("output", kwargs)
         call.written = call.inputs
         return call
-
-    def _unwatched(self, run: Function) -> Function:
-        """The autotuner and the interpreter call torch, which is not the script's own work."""
-        thread = self._tracker.thread
-
-        def run_unwatched(*args: Any, **kwargs: Any) -> Any:
-            thread.busy = True
-            try:
-                return run(*args, **kwargs)
-            finally:
-                thread.busy = False
-
-        return run_unwatched
